@@ -1,0 +1,228 @@
+// Package batch sends concurrent calls to one server together, and gives up on
+// them when that server falls silent.
+//
+// A call that finds the line free leaves at once. Calls that arrive while it is
+// busy leave together as soon as it is free. No timer holds a call back.
+package batch
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	// A batch is capped so that it holds a single-threaded server only briefly.
+	maxItems  = 128
+	maxWeight = 4096
+
+	// Two batches in flight keep both ends working. A distant server gets one
+	// for each spacing of its round trip, so that a call seldom queues for longer.
+	minFlights = 2
+	maxFlights = 16
+	spacing    = 100 * time.Microsecond
+)
+
+// A Line is the queue in front of one server. Set its fields before the first
+// call. It is safe for concurrent use, and runs no goroutine while idle.
+type Line[T any] struct {
+	// Send delivers a batch and records each outcome in its item. If it takes
+	// several round trips, it calls heard after each. An error means that the
+	// server is down. ctx ends when nobody is waiting for the batch any more.
+	Send func(ctx context.Context, items []*T, heard func()) error
+
+	// Timeout is how long the server may stay silent.
+	Timeout time.Duration
+
+	// Down is told that the server is down, before any caller is.
+	Down func(cause error)
+
+	mu        sync.Mutex
+	queued    []*batch[T] // oldest first
+	flying    []*batch[T] // in the order sent
+	lastHeard time.Time
+	roundTrip time.Duration // close to the shortest of late
+	watching  bool          // the watchdog timer is set
+}
+
+type batch[T any] struct {
+	items  []*T // nil where the caller gave up before the batch left
+	weight int
+
+	sent    time.Time // zero while queued
+	silence time.Time // when the server last showed progress towards this batch
+	cancel  context.CancelFunc
+
+	err  error
+	done chan struct{}
+}
+
+// Do sends item and waits for it. After an error, Send may still be using the
+// item, so the caller must leave it alone.
+func (l *Line[T]) Do(ctx context.Context, item *T, weight int) error {
+	l.mu.Lock()
+	b := l.batchWithRoom(weight)
+	position := len(b.items)
+	b.items = append(b.items, item)
+	b.weight += weight
+	l.launchAll()
+	l.mu.Unlock()
+
+	if ctx.Done() == nil {
+		<-b.done
+		return b.err
+	}
+	select {
+	case <-b.done:
+		return b.err
+	case <-ctx.Done():
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if b.sent.IsZero() {
+			b.items[position] = nil
+		}
+		return ctx.Err()
+	}
+}
+
+func (l *Line[T]) batchWithRoom(weight int) *batch[T] {
+	if n := len(l.queued); n > 0 {
+		if b := l.queued[n-1]; len(b.items) < maxItems && b.weight+weight <= maxWeight {
+			return b
+		}
+	}
+	b := &batch[T]{done: make(chan struct{})}
+	l.queued = append(l.queued, b)
+	return b
+}
+
+// launchAll starts a sender for each batch that may leave.
+func (l *Line[T]) launchAll() {
+	for ctx, b := l.launch(); b != nil; ctx, b = l.launch() {
+		go l.fly(ctx, b)
+	}
+}
+
+// launch takes the oldest batch from the queue, if the line has room for it.
+func (l *Line[T]) launch() (context.Context, *batch[T]) {
+	room := min(max(int(l.roundTrip/spacing), minFlights), maxFlights)
+	if len(l.queued) == 0 || len(l.flying) >= room {
+		return nil, nil
+	}
+	b := l.queued[0]
+	l.queued = slices.Delete(l.queued, 0, 1)
+	l.flying = append(l.flying, b)
+
+	ctx, cancel := context.WithCancel(context.Background())
+	b.cancel = cancel
+	b.sent = time.Now()
+	b.silence = b.sent
+	if !l.watching {
+		l.watching = true
+		time.AfterFunc(l.Timeout, l.watch)
+	}
+	return ctx, b
+}
+
+// fly sends b, and then further batches while any are waiting.
+func (l *Line[T]) fly(ctx context.Context, b *batch[T]) {
+	for b != nil {
+		var err error
+		if items := slices.DeleteFunc(b.items, func(item *T) bool { return item == nil }); len(items) > 0 {
+			err = l.Send(ctx, items, l.heardFunc(b))
+		}
+		ctx, b = l.land(b, err)
+	}
+}
+
+func (l *Line[T]) heardFunc(b *batch[T]) func() {
+	return func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.heard(b)
+	}
+}
+
+// heard restarts the timeout of b and of the batches that have been waiting
+// behind it. It returns b's position, or -1 if b has been given up.
+func (l *Line[T]) heard(b *batch[T]) int {
+	position := slices.Index(l.flying, b)
+	if position >= 0 {
+		l.lastHeard = time.Now()
+		for _, later := range l.flying[position:] {
+			later.silence = l.lastHeard
+		}
+	}
+	return position
+}
+
+// land answers the callers of b, and returns the batch to send next, if any.
+func (l *Line[T]) land(b *batch[T], err error) (context.Context, *batch[T]) {
+	l.mu.Lock()
+	position := l.heard(b)
+	if position < 0 {
+		l.mu.Unlock()
+		return nil, nil
+	}
+	l.flying = slices.Delete(l.flying, position, position+1)
+	var stranded []*batch[T]
+	if err != nil {
+		stranded, l.queued = l.queued, nil
+	} else if took := l.lastHeard.Sub(b.sent); l.roundTrip == 0 || took < l.roundTrip {
+		l.roundTrip = took
+	} else {
+		// Creep up slowly: a long trip is more often a full batch than a far server.
+		l.roundTrip += min(took-l.roundTrip, l.roundTrip) / 1024
+	}
+	ctx, next := l.launch()
+	l.launchAll()
+	l.mu.Unlock()
+
+	if err != nil {
+		l.Down(err)
+	}
+	finish(err, stranded...)
+	finish(nil, b)
+	return ctx, next
+}
+
+// watch is the line's one watchdog, which is cheaper than a timer for each batch.
+func (l *Line[T]) watch() {
+	l.mu.Lock()
+	now := time.Now()
+	var lost []*batch[T]
+	down := false
+	for len(l.flying) > 0 && now.Sub(l.flying[0].silence) >= l.Timeout {
+		// If a later batch got through, only this one's connection is stuck.
+		if down = !l.lastHeard.After(l.flying[0].silence); down {
+			lost = slices.Concat(lost, l.flying, l.queued)
+			l.flying, l.queued = nil, nil
+		} else {
+			lost = append(lost, l.flying[0])
+			l.flying = slices.Delete(l.flying, 0, 1)
+		}
+	}
+	l.launchAll()
+	if l.watching = len(l.flying) > 0; l.watching {
+		time.AfterFunc(l.Timeout-now.Sub(l.flying[0].silence), l.watch)
+	}
+	l.mu.Unlock()
+
+	err := fmt.Errorf("no answer within %v", l.Timeout)
+	if down {
+		l.Down(err)
+	}
+	finish(err, lost...)
+}
+
+func finish[T any](err error, batches ...*batch[T]) {
+	for _, b := range batches {
+		b.err = err
+		close(b.done)
+		if b.cancel != nil {
+			b.cancel()
+		}
+	}
+}

@@ -1,0 +1,106 @@
+// Package breaker keeps calls away from a server that is down, and finds out
+// when it is back.
+//
+// Calls start the probes, so a breaker that nobody uses does nothing.
+package breaker
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	probeEvery = 250 * time.Millisecond
+
+	// After a quiet spell nothing is known of the server, so calls wait for a probe.
+	quietSpell = 1500 * time.Millisecond
+
+	// A probe that is too late to count may still finish a handshake that lets
+	// the next one be in time.
+	probeGrace = 5 * time.Second
+)
+
+// A Breaker tracks whether one server is down. Set its fields before the first
+// call. It is safe for concurrent use.
+type Breaker struct {
+	// Timeout is how long a probe may take.
+	Timeout time.Duration
+
+	// Changed is told of each change in order: the cause when the server goes
+	// down, and nil when it is back.
+	Changed func(cause error)
+
+	down atomic.Bool
+
+	mu        sync.Mutex
+	cause     error
+	lastCall  time.Time
+	lastProbe time.Time
+	trial     context.Context // ends with the probe that follows a quiet spell
+}
+
+// Down reports whether the server is thought to be down.
+func (b *Breaker) Down() bool { return b.down.Load() }
+
+// Trip records that the server is down.
+func (b *Breaker) Trip(cause error) { b.set(cause) }
+
+func (b *Breaker) set(cause error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.cause, b.lastCall = cause, time.Now()
+	if down := cause != nil; b.down.Swap(down) != down {
+		b.Changed(cause)
+	}
+}
+
+// Check returns why the server is down, or nil if it is not. It may start
+// probe in the background, and waits for it only after a quiet spell.
+func (b *Breaker) Check(ctx context.Context, probe func(context.Context) error) error {
+	trial, cause := b.visit(probe)
+	if trial == nil {
+		return cause
+	}
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-trial.Done():
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.lastCall = time.Now()
+	return b.cause
+}
+
+// visit starts a probe if one is due, and returns the trial to wait for, if any.
+func (b *Breaker) visit(probe func(context.Context) error) (trial context.Context, cause error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.cause == nil {
+		return nil, nil
+	}
+	now := time.Now()
+	if now.Sub(b.lastProbe) >= probeEvery {
+		// Earlier probes are not waited for: they may be stuck on dead connections.
+		b.lastProbe = now
+		inTime, finished := context.WithTimeout(context.Background(), b.Timeout)
+		if now.Sub(b.lastCall) >= quietSpell {
+			b.trial = inTime
+		}
+		go func() {
+			defer finished()
+			ctx, cancel := context.WithTimeout(context.Background(), b.Timeout+probeGrace)
+			defer cancel()
+			if probe(ctx) == nil && inTime.Err() == nil {
+				b.set(nil)
+			}
+		}()
+	}
+	b.lastCall = now
+	if b.trial != nil && b.trial.Err() != nil {
+		b.trial = nil
+	}
+	return b.trial, b.cause
+}
