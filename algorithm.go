@@ -1,0 +1,173 @@
+package ratelimit
+
+import (
+	"fmt"
+
+	"github.com/ratelimit/ratelimit/internal/script"
+)
+
+// An algorithm counts for one key and one rate. Its read, charge and refund
+// exist twice, side by side: in Lua for Redis and in Go for memory. The rest,
+// from several rates to outages, is written once, outside the algorithms.
+//
+// All times here are microseconds on the store's clock.
+type algorithm interface {
+	// claim returns what a call of cost n asks of rate, or why rate is unfit.
+	claim(rate Rate, n int) (claim, error)
+
+	// read changes nothing. A new key's counter is empty and lapsed.
+	read(c *counter, cl claim, now int64) reading
+	charge(c *counter, cl claim, seen reading)
+	refund(c *counter, cl claim, seen reading, now int64)
+
+	// judge turns a reading from either store into an answer: the quota after
+	// the claim if charging and it fits, else as it stands.
+	judge(cl claim, seen reading, charging bool) quota
+}
+
+// A claim is what one call asks of one rate.
+type claim struct {
+	limit, window int64
+	cost, part    int64 // in the algorithm's own units
+}
+
+func plainClaim(rate Rate, n int) claim {
+	return claim{limit: int64(rate.Limit), window: rate.Window.Microseconds(), cost: int64(n)}
+}
+
+// A reading is a key's state just before a decision, and the receipt for its
+// refund. Each algorithm says what used and left mean, and fills only the
+// leading fields that it needs.
+type reading struct {
+	used, left int64
+	tag        int64 // tells this admission's counter from a later one of the same key
+	now, wait  int64
+}
+
+// A quota is one rate's answer to one call.
+type quota struct {
+	remaining int64
+	reset     int64 // until remaining grows
+	wait      int64 // until the claim fits, or 0 if it does
+}
+
+// A counter is what the memory store keeps in place of a Redis key.
+type counter struct {
+	end         int64 // when it lapses
+	tag         int64
+	used, limit int64
+	log         []int64
+}
+
+// A program is an algorithm with what Redis needs to run it.
+type program struct {
+	algorithm
+	code           string // names the algorithm in Redis keys
+	readingWidth   int    // how many fields of a reading its Lua returns
+	storesEachUnit bool   // so that Redis's work grows with the cost
+
+	decideLua, refundLua *script.Script
+}
+
+// withLua completes p. The Lua in decide defines read and charge, and that in
+// refund defines refund. Lua's read returns whether the claim fits and then the
+// reading, or nothing if the key holds something else.
+func (p program) withLua(decide, refund string) *program {
+	p.decideLua = script.New(luaPrelude+decide+fmt.Sprintf(luaDecide, p.readingWidth), p.readingWidth)
+	p.refundLua = script.New(luaPrelude+refund+luaRefund, 0)
+	return &p
+}
+
+// Numbers go to Redis through format, because Lua's own conversion keeps only 14
+// digits. They are read with "+ 0", which is faster than tonumber, but never
+// with a leading zero, which miniredis takes for octal.
+const luaPrelude = `
+local call, format, sub = redis.call, string.format, string.sub
+local KEYS, ARGV = KEYS, ARGV
+
+local time
+local function read_time()
+  local t = call('TIME')
+  time = t[1] * 1e6 + t[2]
+  return time
+end
+
+-- Makes the first read of a key. A key of another type gives '', and fails
+-- only its own call.
+local function fetch(...)
+  local reply = redis.pcall(...)
+  if type(reply) ~= 'table' or not reply.err then return reply end
+  if string.find(reply.err, 'WRONGTYPE', 1, true) then return '' end
+  return call(...)
+end
+
+-- Rounds up, or clock would run ahead.
+local function expire(key, micros)
+  call('PEXPIRE', key, format('%d', math.ceil(micros / 1000)))
+end
+
+-- Returns the time for a key that was set to expire at the moment given. That is
+-- TIME, unless the TTL has run clearly ahead, as under miniredis's FastForward.
+local function clock(key, ttl, expires, window)
+  if ttl < 0 or ttl * 1000 > window then -- the TTL was lost, or the clock set back
+    local now = math.max(read_time(), expires - window)
+    expire(key, expires - now)
+    return now
+  end
+  local by_ttl = expires - ttl * 1000
+  if by_ttl > (time or read_time()) + 1000 and by_ttl > read_time() + 1000 then return by_ttl end
+  return time
+end
+
+local function claim_at(a)
+  return {limit = ARGV[a] + 0, window = ARGV[a + 1] + 0, cost = ARGV[a + 2] + 0, part = ARGV[a + 3] + 0}
+end
+`
+
+// A call's arguments are its number of rates, 1 to charge or 0 to look, and a
+// claim for each rate. It is charged to all its rates or to none.
+const luaDecide = `
+local WIDTH = %d
+local reply, k, a = {0, 0, 0}, 0, 2
+while ARGV[a] do
+  local calls, rates, charging, claims = ARGV[a] + 0, ARGV[a + 1] + 0, ARGV[a + 2] == '1', {}
+  for r = 1, rates do claims[r] = claim_at(a + 4 * r - 1) end
+  a = a + 3 + 4 * rates
+  for _ = 1, calls do
+    local admit = charging
+    for r = 1, rates do
+      local fits, used, left, tag, now, wait = read(KEYS[k + r], claims[r], k + r)
+      local n = (k + r - 1) * WIDTH
+      reply[n + 1] = used or -1
+      reply[n + 2] = left or 0
+      reply[n + 3] = tag or 0
+      if WIDTH > 3 then reply[n + 4] = now or 0 end
+      if WIDTH > 4 then reply[n + 5] = wait or 0 end
+      admit = admit and fits
+    end
+    for r = 1, admit and rates or 0 do
+      local n = (k + r - 1) * WIDTH
+      charge(KEYS[k + r], claims[r], reply[n + 1], reply[n + 2], reply[n + 3], reply[n + 4])
+    end
+    k = k + rates
+  end
+end
+return reply
+`
+
+// A call's arguments are its number of rates and, for each, the claim and the
+// first four fields of the reading.
+const luaRefund = `
+local k, a = 0, 2
+while ARGV[a] do
+  local calls, rates = ARGV[a] + 0, ARGV[a + 1] + 0
+  for _ = 1, calls do
+    for b = a + 2, a + 8 * rates, 8 do
+      k = k + 1
+      refund(KEYS[k], claim_at(b), ARGV[b + 4] + 0, ARGV[b + 5] + 0, ARGV[b + 6] + 0, ARGV[b + 7] + 0)
+    end
+  end
+  a = a + 2 + 8 * rates
+end
+return {}
+`

@@ -1,0 +1,172 @@
+package ratelimit
+
+import (
+	"errors"
+	"math/bits"
+)
+
+// A TokenBucket holds a rate's Limit of tokens and refills them evenly over its
+// Window. A client may spend them in a burst, and then goes on at a steady pace.
+// It refills at most one token a nanosecond.
+//
+// It is safe for concurrent use.
+type TokenBucket struct{ limiter }
+
+// NewTokenBucket returns a token-bucket limiter. Its arguments are those of
+// [NewFixedWindow].
+func NewTokenBucket(s *Store, name string, rates ...Rate) (*TokenBucket, error) {
+	l := new(TokenBucket)
+	if err := l.init(s, bucketProgram, name, rates); err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+// The bucket is GCRA: all that it stores is the moment when it will be full.
+// To stay exact, a time is whole microseconds plus parts, each 1/limit of one.
+// A claim's cost and part are the time that its tokens take to refill. In a
+// reading, left and used are the time until the bucket is full.
+type bucket struct{}
+
+var bucketProgram = program{algorithm: bucket{}, code: "b", readingWidth: 4}.
+	withLua(bucketLua+bucketDecideLua, bucketLua+bucketRefundLua)
+
+// The value in Redis is a tag of 5 random digits and the last 14 digits of the
+// microsecond, which Redis stores as one integer. Parts follow as ":parts/limit".
+const bucketLua = `
+local function ceil_ms(micros) return micros + (-micros) % 1000 end
+
+-- Returns a reading's used, left, tag and now, with no tag for a full bucket.
+local function load(key, claim)
+  local value = fetch('GET', key)
+  if not value then return 0, 0, nil, time or read_time() end
+  local tag, digits, parts, limit = string.match(value, '^(%d%d%d%d%d)0*(%d+):?(%d*)/?(%d*)$')
+  if not tag then return end
+
+  local ttl = call('PTTL', key)
+  local near = (time or read_time()) + ttl * 1000 -- supplies the leading digits
+  local full = near + (digits - near % 1e14 + 5e13) % 1e14 - 5e13
+  local ends = limit == '' and full or full + 1
+  local now = clock(key, ttl, ceil_ms(ends), claim.window)
+  if ends <= now then return 0, 0, nil, now end
+  if ends - now > claim.window then return 0, claim.window, tag + 0, now end
+  if limit == '' then
+    parts = 0
+  elseif limit + 0 ~= claim.limit then
+    parts = math.floor(parts * claim.limit / limit)
+  end
+  return parts + 0, full - now, tag + 0, now
+end
+
+local function store(key, claim, parts, left, tag, now)
+  if parts >= claim.limit then parts, left = parts - claim.limit, left + 1 end
+  if parts < 0 then parts, left = parts + claim.limit, left - 1 end
+  if left + math.min(parts, 1) <= 0 then return call('DEL', key) end
+  local value = format('%d%014d', tag, (now + left) % 1e14)
+  if parts > 0 then value = format('%s:%d/%d', value, parts, claim.limit) end
+  -- Redis keeps a key through the last millisecond of its TTL.
+  local ttl = (ceil_ms(now + left + math.min(parts, 1)) - ceil_ms(now)) / 1000
+  call('SET', key, value, 'PX', format('%d', math.max(ttl, 1)))
+end
+`
+
+const bucketDecideLua = `
+local function read(key, claim, serial)
+  local parts, left, tag, now = load(key, claim)
+  if not parts then return end
+  local sum = parts + claim.part
+  local carry = sum > claim.limit and 2 or sum > 0 and 1 or 0
+  return left + claim.cost + carry <= claim.window, parts, left, tag or 10000 + (ARGV[1] + serial) % 82000, now
+end
+
+local function charge(key, claim, parts, left, tag, now)
+  store(key, claim, parts + claim.part, left + claim.cost, tag, now)
+end
+`
+
+const bucketRefundLua = `
+local function refund(key, claim, seen_parts, seen_left, seen_tag, admitted)
+  local parts, left, tag, now = load(key, claim)
+  if tag ~= seen_tag then return end
+  local owed = admitted + seen_left + claim.cost + math.ceil((seen_parts + claim.part) / claim.limit) - now
+  if owed > claim.cost then
+    store(key, claim, parts - claim.part, left - claim.cost, tag, now)
+  elseif owed > 0 then
+    store(key, claim, parts, left - owed, tag, now)
+  end
+end
+`
+
+func (bucket) claim(rate Rate, n int) (claim, error) {
+	if int64(rate.Limit) > rate.Window.Nanoseconds() {
+		return claim{}, errors.New("a token bucket refills at most one token a nanosecond; lower the limit or count larger units")
+	}
+	cl := plainClaim(rate, n)
+	cl.cost, cl.part = mulDiv(cl.cost, cl.window, 0, cl.limit)
+	return cl, nil
+}
+
+// mulDiv divides a*b + c by d without overflow.
+//
+//nolint:gosec // No operand is negative, and the quotient is at most a limit or a window.
+func mulDiv(a, b, c, d int64) (quotient, remainder int64) {
+	high, low := bits.Mul64(uint64(a), uint64(b))
+	low, carry := bits.Add64(low, uint64(c), 0)
+	q, r := bits.Div64(high+carry, low, uint64(d))
+	return int64(q), int64(r)
+}
+
+// plus returns the time until full once the claim is charged.
+func (bucket) plus(cl claim, seen reading) (left, parts int64) {
+	left, parts = seen.left+cl.cost, seen.used+cl.part
+	if parts >= cl.limit {
+		return left + 1, parts - cl.limit
+	}
+	return left, parts
+}
+
+// In memory, a counter's end is rounded up, and used holds the parts.
+func (bucket) read(c *counter, cl claim, now int64) reading {
+	seen := reading{used: c.used, left: max(c.end-min(c.used, 1)-now, 0), tag: c.tag, now: now}
+	if c.used > 0 && c.limit != cl.limit {
+		seen.used, _ = mulDiv(c.used, cl.limit, 0, c.limit)
+	}
+	return seen
+}
+
+func (b bucket) charge(c *counter, cl claim, seen reading) {
+	left, parts := b.plus(cl, seen)
+	c.end, c.used, c.limit = seen.now+left+min(parts, 1), parts, cl.limit
+}
+
+// refund returns those of the admission's tokens that were not due to have
+// refilled by now. Tokens refill in the order in which they were taken.
+func (b bucket) refund(c *counter, cl claim, seen reading, now int64) {
+	left, parts := b.plus(cl, seen)
+	switch owed := seen.now + left + min(parts, 1) - now; {
+	case owed > cl.cost:
+		cl.cost, cl.part = -cl.cost-1, cl.limit-cl.part
+	case owed > 0:
+		cl.cost, cl.part = -owed, 0
+	default:
+		return
+	}
+	b.charge(c, cl, b.read(c, cl, now))
+}
+
+func (b bucket) judge(cl claim, seen reading, charging bool) quota {
+	left, parts := b.plus(cl, seen)
+	q := quota{wait: max(left+min(parts, 1)-cl.window, 0)}
+	if !charging || q.wait > 0 {
+		left, parts = seen.left, seen.used
+	}
+	// Whole tokens are missing, and the next one lacks some parts.
+	missing, lacking := mulDiv(left, cl.limit, parts, cl.window)
+	if lacking > 0 {
+		missing++
+	} else {
+		lacking = cl.window
+	}
+	q.remaining, q.reset = cl.limit-missing, (lacking+cl.limit-1)/cl.limit
+	return q
+}

@@ -1,0 +1,172 @@
+package ratelimit
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+)
+
+// A SlidingWindow allows a number of requests in any span of one window. It is
+// the strictest limiter. It remembers each admission, so its memory grows with
+// the limit, which may be at most 100,000.
+//
+// It is safe for concurrent use.
+type SlidingWindow struct{ limiter }
+
+// NewSlidingWindow returns a sliding-window limiter. Its arguments are those of
+// [NewFixedWindow].
+func NewSlidingWindow(s *Store, name string, rates ...Rate) (*SlidingWindow, error) {
+	l := new(SlidingWindow)
+	if err := l.init(s, slidingProgram, name, rates); err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+const maxSlidingLimit = 100_000
+
+// In a sliding reading, used is the number of admissions in the window, left is
+// the time until one more would fit, and wait the time until the claim would.
+type sliding struct{}
+
+var slidingProgram = program{algorithm: sliding{}, code: "s", readingWidth: 5, storesEachUnit: true}.
+	withLua(slidingLua+slidingDecideLua, slidingLua+slidingRefundLua)
+
+// The value in Redis is a sorted set with a member for each unit of cost, scored
+// by its microsecond. A member is that time, a colon and a serial number, because
+// reading a member takes half as long as reading a score. The key expires one
+// window after its newest member.
+const slidingLua = `
+local function time_at(key, rank)
+  local member = fetch('ZRANGE', key, rank, rank)[1]
+  return member and tonumber(sub(member, 1, 16))
+end
+
+-- Runs command on the members of one admission, in pieces that fit Lua's stack.
+local function for_members(command, key, now, first, count)
+  local score, last = format('%016d', now), first + count - 1
+  for from = first, last, 500 do
+    local args = {}
+    for serial = from, math.min(from + 499, last) do
+      if command == 'ZADD' then args[#args + 1] = score end
+      args[#args + 1] = format('%s:%d', score, serial)
+    end
+    call(command, key, unpack(args))
+  end
+end
+`
+
+const slidingDecideLua = `
+local next_serial = ARGV[1] + 0
+local lapsed = {} -- the keys that hold members older than their window
+
+local function read(key, claim)
+  local window, limit, tag = claim.window, claim.limit, next_serial
+  next_serial = tag + claim.cost
+  local ttl = call('PTTL', key)
+  if ttl == -2 then return true, 0, 0, tag, time or read_time(), 0 end
+  local newest = time_at(key, '-1')
+  if not newest then return end
+  local now = math.max(clock(key, ttl, newest + window, window), newest)
+
+  local used = call('ZCARD', key)
+  local oldest = used == 1 and newest or time_at(key, '0')
+  if not oldest then return end
+  if oldest + window <= now then
+    lapsed[key], oldest = true, nil
+    used = call('ZCOUNT', key, format('(%d', now - window), '+inf')
+    if used == 0 then return true, 0, 0, tag, now, 0 end
+  end
+
+  -- The time until fewer than n members are left in the window.
+  local function until_below(n)
+    return ((n == used and oldest) or time_at(key, format('%d', -n)) or newest) + window - now
+  end
+  local left = until_below(math.min(used, limit))
+  if used + claim.cost <= limit then return true, used, left, tag, now, 0 end
+  return false, used, left, tag, now, until_below(limit - claim.cost + 1)
+end
+
+local function charge(key, claim, _, _, tag, now)
+  -- Adding comes first: after a delete, Redis lets a script write past maxmemory.
+  for_members('ZADD', key, now, tag, claim.cost)
+  if lapsed[key] then call('ZREMRANGEBYSCORE', key, '-inf', format('%d', now - claim.window)) end
+  expire(key, claim.window)
+end
+`
+
+const slidingRefundLua = `
+local function refund(key, claim, _, _, tag, admitted)
+  local ttl, newest = call('PTTL', key), time_at(key, '-1')
+  if not newest then return end
+  local now = clock(key, ttl, newest + claim.window, claim.window)
+  for_members('ZREM', key, admitted, tag, claim.cost)
+  local remaining = time_at(key, '-1')
+  if remaining and remaining < newest then expire(key, remaining + claim.window - now) end
+end
+`
+
+func (sliding) claim(rate Rate, n int) (claim, error) {
+	if rate.Limit > maxSlidingLimit {
+		return claim{}, fmt.Errorf("a sliding window stores each admission, so its limit is at most %d; use NewFixedWindow or NewTokenBucket", maxSlidingLimit)
+	}
+	return plainClaim(rate, n), nil
+}
+
+// after returns the end of a sorted log that is later than t.
+func after(log []int64, t int64) []int64 {
+	if len(log) == 0 || log[0] > t {
+		return log
+	}
+	first, _ := slices.BinarySearch(log, t+1)
+	return log[first:]
+}
+
+func (sliding) read(c *counter, cl claim, now int64) reading {
+	live := after(c.log, now-cl.window)
+	seen := reading{used: int64(len(live)), tag: c.tag, now: now}
+	untilBelow := func(n int64) int64 { return live[seen.used-n] + cl.window - now }
+	if seen.used > 0 {
+		seen.left = untilBelow(min(seen.used, cl.limit))
+	}
+	if seen.used+cl.cost > cl.limit {
+		seen.wait = untilBelow(cl.limit - cl.cost + 1)
+	}
+	return seen
+}
+
+func (sliding) charge(c *counter, cl claim, seen reading) {
+	// Lapsed entries are dropped when the log is full, and leave room for many more.
+	if need := int(seen.used + cl.cost); len(c.log)+int(cl.cost) > cap(c.log) {
+		live, room := c.log[len(c.log)-int(seen.used):], need+need/2
+		if need+need/4 > cap(c.log) || 2*room < cap(c.log) {
+			c.log = slices.Grow([]int64(nil), room)
+		}
+		c.log = append(c.log[:0], live...)
+	}
+	for range cl.cost {
+		c.log = append(c.log, seen.now)
+	}
+	c.end = seen.now + cl.window
+}
+
+func (sliding) refund(c *counter, cl claim, seen reading, now int64) {
+	if seen.now+cl.window <= now {
+		return
+	}
+	// Entries of the same microsecond are all alike.
+	end := len(c.log) - len(after(c.log, seen.now))
+	c.log = slices.Delete(c.log, end-int(cl.cost), end)
+	if c.end = now; len(c.log) > 0 {
+		c.end = c.log[len(c.log)-1] + cl.window
+	}
+}
+
+func (sliding) judge(cl claim, seen reading, charging bool) quota {
+	q := quota{remaining: cl.limit - seen.used, reset: seen.left, wait: seen.wait}
+	if charging && q.wait == 0 {
+		q.remaining -= cl.cost
+		q.reset = cmp.Or(seen.left, cl.window)
+	}
+	return q
+}

@@ -1,0 +1,145 @@
+package ratelimit
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/ratelimit/ratelimit/internal/script"
+	"github.com/ratelimit/ratelimit/internal/table"
+)
+
+// A Store holds the counts of any number of limiters. Make one for the whole
+// program, with [NewRedisStore] or [NewMemoryStore].
+//
+// It is safe for concurrent use. It needs no closing, and runs no goroutine while
+// idle. An invalid option is reported by the limiters' constructors.
+type Store struct {
+	storeConfig
+	err error
+
+	redis *script.Runner       // nil in a memory store
+	local *table.Table[record] // all that is kept in process
+	epoch time.Time
+
+	lastTag atomic.Int64
+}
+
+type storeConfig struct {
+	prefix        string
+	timeout       time.Duration
+	failMode      FailMode
+	maxMemory     int
+	refusalMaxAge time.Duration
+	log           *slog.Logger
+}
+
+// NewRedisStore returns a store whose counts are shared by every process that
+// uses the same Redis and prefix. The client may be a plain, Sentinel, Cluster or
+// Ring one, on its default settings. The store does no I/O until it is used, and
+// never closes the client.
+func NewRedisStore(client redis.UniversalClient, opts ...StoreOption) *Store {
+	s := NewMemoryStore(opts...)
+	if isNil(client) {
+		s.err = errors.New("the store's Redis client is nil; pass one, or use NewMemoryStore")
+	}
+	s.redis = script.NewRunner(script.Config{Client: client, Prefix: s.prefix, Timeout: s.timeout, Logger: s.logger})
+	return s
+}
+
+// NewMemoryStore returns a store that counts in this process alone. It gives the
+// same answers as a Redis store, and follows the clock of [testing/synctest].
+func NewMemoryStore(opts ...StoreOption) *Store {
+	config := storeConfig{prefix: "rate-limit:", timeout: 500 * time.Millisecond, maxMemory: 64 << 20}
+	for _, opt := range opts {
+		opt(&config)
+	}
+	return &Store{storeConfig: config, err: config.check(), local: table.New[record](config.maxMemory), epoch: time.Now()}
+}
+
+const (
+	maxPrefixLength = 128
+	minMemory       = 4096
+)
+
+func (c *storeConfig) check() error {
+	switch {
+	case len(c.prefix) > maxPrefixLength || strings.ContainsAny(c.prefix, "{}"):
+		return fmt.Errorf("WithPrefix(%.*q): a prefix has at most %[1]d bytes and no braces, which would decide a key's cluster slot", maxPrefixLength, c.prefix)
+	case c.timeout < time.Millisecond:
+		return fmt.Errorf("WithTimeout(%v): the timeout must be at least 1ms, such as 500*time.Millisecond", c.timeout)
+	case c.failMode < FailLocal || c.failMode > FailClosed:
+		return fmt.Errorf("WithFailMode(%d): the mode must be FailLocal, FailOpen or FailClosed", c.failMode)
+	case c.maxMemory < minMemory:
+		return fmt.Errorf("WithMaxMemory(%d): the bound is in bytes and must be at least %d, such as 64<<20", c.maxMemory, minMemory)
+	case c.refusalMaxAge != 0 && c.refusalMaxAge < time.Millisecond:
+		return fmt.Errorf("WithRefusalCache(%v): the age must be 0 or at least 1ms, such as 100*time.Millisecond", c.refusalMaxAge)
+	}
+	return nil
+}
+
+// now returns microseconds on the process's monotonic clock.
+func (s *Store) now() int64 { return time.Since(s.epoch).Microseconds() }
+
+func (s *Store) logger() *slog.Logger { return cmp.Or(s.log, slog.Default()) }
+
+// A FailMode says how a Redis store decides while Redis fails.
+type FailMode int
+
+const (
+	// FailLocal, the default, goes on limiting in this process, and marks results
+	// Degraded. Each process may admit up to one further limit, but a key that it
+	// saw use up its quota stays refused.
+	FailLocal FailMode = iota
+
+	// FailOpen admits every request, and marks results Degraded.
+	FailOpen
+
+	// FailClosed returns [ErrUnavailable], which the middleware answers with 503.
+	FailClosed
+)
+
+// ErrUnavailable is in the error of a call that needed Redis and could not use
+// it. The error holds the cause too.
+var ErrUnavailable = errors.New("ratelimit: Redis is unavailable")
+
+// A StoreOption configures a [Store]. A memory store uses only [WithMaxMemory]
+// and [WithLogger].
+type StoreOption func(*storeConfig)
+
+// WithPrefix sets the start of every Redis key: up to 128 bytes, without braces.
+// The default is "rate-limit:".
+func WithPrefix(prefix string) StoreOption { return func(c *storeConfig) { c.prefix = prefix } }
+
+// WithTimeout sets how long a Redis node may stay silent before it counts as
+// down, whatever the client's own timeouts. Time spent queued for a node that is
+// answering does not count. The default is 500 ms.
+func WithTimeout(timeout time.Duration) StoreOption {
+	return func(c *storeConfig) { c.timeout = timeout }
+}
+
+// WithFailMode sets how the store decides while Redis fails. The default is [FailLocal].
+func WithFailMode(mode FailMode) StoreOption { return func(c *storeConfig) { c.failMode = mode } }
+
+// WithMaxMemory bounds what the store keeps in process. At the bound it forgets
+// lapsed keys first, then those idle longest. The default is 64 MB, which holds
+// about 200,000 keys.
+func WithMaxMemory(bytes int) StoreOption { return func(c *storeConfig) { c.maxMemory = bytes } }
+
+// WithRefusalCache repeats a refusal in process, so that a flood from one key
+// does not reach Redis. It never admits, and never refuses once quota is due to
+// have returned. A reset or refund in another process goes unseen for up to
+// maxAge; then one caller asks Redis again. The default, 0, is off.
+func WithRefusalCache(maxAge time.Duration) StoreOption {
+	return func(c *storeConfig) { c.refusalMaxAge = maxAge }
+}
+
+// WithLogger sets the logger of the store, and of the middleware around its
+// limiters. The default is [slog.Default].
+func WithLogger(logger *slog.Logger) StoreOption { return func(c *storeConfig) { c.log = logger } }
