@@ -1,0 +1,150 @@
+package ratelimit
+
+import (
+	"cmp"
+	"net/http"
+	"strconv"
+	"time"
+)
+
+// Headers picks the response headers that describe a quota, for [WithHeaders].
+type Headers int
+
+const (
+	// AllHeaders, the default, is both of the next two families.
+	AllHeaders Headers = iota
+
+	// IETFHeaders is RateLimit-Policy and RateLimit, as in
+	// draft-ietf-httpapi-ratelimit-headers-10: lists with one policy for each rate.
+	IETFHeaders
+
+	// XRateLimitHeaders is X-RateLimit-Limit, X-RateLimit-Remaining and
+	// X-RateLimit-Reset in Unix seconds, for the rate that binds.
+	XRateLimitHeaders
+
+	// NoHeaders does not tell clients what they have left.
+	NoHeaders
+)
+
+// These are in net/http's canonical case, so that they index a Header directly.
+const (
+	policyHeader    = "Ratelimit-Policy"
+	quotaHeader     = "Ratelimit"
+	limitHeader     = "X-Ratelimit-Limit"
+	remainingHeader = "X-Ratelimit-Remaining"
+	resetHeader     = "X-Ratelimit-Reset"
+)
+
+var headerNames = [...]string{policyHeader, quotaHeader, limitHeader, remainingHeader, resetHeader}
+
+// set adds res to what an outer middleware may have put in h.
+func (which Headers) set(h http.Header, res *Result) {
+	if which == NoHeaders || res.Rate.Limit <= 0 { // a user's Limiter may give no rate
+		return
+	}
+	// All values are cut from one string, which takes one allocation in place of five.
+	text := make([]byte, 0, 256)
+	var ends [len(headerNames)]int
+	if which != XRateLimitHeaders {
+		policies := res.appendPolicies(make([]policy, 0, len(outcomeBuffer{})))
+		text = appendList(text, h[policyHeader], policies, false)
+		ends[0] = len(text)
+		text = appendList(text, h[quotaHeader], policies, true)
+		ends[1] = len(text)
+	}
+	if which != IETFHeaders {
+		remaining := int64(max(res.Remaining, 0))
+		reset := time.Now().Add(max(res.ResetAfter, 0) + time.Second - 1).Unix()
+		if !res.Allowed || isTightest(h, remaining, reset) {
+			for i, n := range [...]int64{int64(res.Rate.Limit), remaining, reset} {
+				text = strconv.AppendInt(text, n, 10)
+				ends[2+i] = len(text)
+			}
+		}
+	}
+
+	all, values, start := string(text), make([]string, len(headerNames)), 0
+	for i, end := range ends {
+		if end > start {
+			values[i], start = all[start:end], end
+			h[headerNames[i]] = values[i : i+1 : i+1]
+		}
+	}
+}
+
+// appendList is the one place that knows the draft's syntax. It appends the earlier
+// members, and then either the policy or the quota of each rate.
+func appendList(text []byte, earlier []string, policies []policy, quotas bool) []byte {
+	for _, line := range earlier {
+		text = append(append(text, line...), ", "...)
+	}
+	for _, p := range policies {
+		text = appendQuoted(text, p.name)
+		if quotas {
+			text = appendParam(appendParam(text, ";r=", int64(p.remaining)), ";t=", seconds(p.reset))
+		} else {
+			text = appendParam(appendParam(text, ";q=", int64(p.rate.Limit)), ";w=", max(seconds(p.rate.Window), 1))
+		}
+		text = append(text, ", "...)
+	}
+	return text[:len(text)-len(", ")]
+}
+
+// appendQuoted appends a string of RFC 9651. A user's Limiter may give any name.
+func appendQuoted(text []byte, s string) []byte {
+	text = append(text, '"')
+	for _, r := range s {
+		if r == '"' || r == '\\' {
+			text = append(text, '\\')
+		} else if unprintable(r) {
+			r = '?'
+		}
+		text = append(text, byte(r))
+	}
+	return append(text, '"')
+}
+
+func appendParam(text []byte, key string, n int64) []byte {
+	return strconv.AppendInt(append(text, key...), min(max(n, 0), maxLimit), 10)
+}
+
+// A policy is one rate as clients are told of it.
+type policy struct {
+	name      string
+	rate      Rate
+	remaining int
+	reset     time.Duration
+	violated  bool
+}
+
+// appendPolicies appends a policy for each rate. Several are told apart by their window.
+func (r *Result) appendPolicies(policies []policy) []policy {
+	name := cmp.Or(r.Name, "default")
+	if r.extra == nil || r.extra.outcomes == nil {
+		return append(policies, policy{name, r.Rate, r.Remaining, r.ResetAfter, !r.Allowed})
+	}
+	for i, o := range r.extra.outcomes {
+		var one Result
+		one.describe(r.receipt.limiter, "", i, o.quota)
+		policies = append(policies, policy{name + "-" + formatWindow(one.Rate.Window), one.Rate, one.Remaining, one.ResetAfter, !one.Allowed})
+	}
+	return policies
+}
+
+// isTightest reports whether a quota binds harder than the one already in h.
+func isTightest(h http.Header, remaining, reset int64) bool {
+	if len(h[remainingHeader]) == 0 {
+		return true
+	}
+	otherRemaining, err := strconv.ParseInt(h.Get(remainingHeader), 10, 64)
+	otherReset, _ := strconv.ParseInt(h.Get(resetHeader), 10, 64)
+	return err != nil || remaining < otherRemaining || remaining == otherRemaining && reset > otherReset
+}
+
+// seconds rounds d up.
+func seconds(d time.Duration) int64 {
+	if d%time.Second > 0 {
+		return int64(d/time.Second) + 1
+	}
+	return int64(d / time.Second)
+}

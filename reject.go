@@ -1,0 +1,185 @@
+package ratelimit
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"mime"
+	"net/http"
+	"strconv"
+	"strings"
+)
+
+const (
+	refusedText   = "Rate limit exceeded. Please try again later."
+	tooCostlyText = "This request costs more than the rate limit allows at once. Retrying will not help."
+)
+
+// Reject gives the middleware's answer to a limiter's result, for a handler that
+// calls the limiter itself. It sets the rate-limit headers, and reports whether
+// it has also written the response:
+//
+//	refused                429 with Retry-After; problem+json if Accept names JSON
+//	ErrCostExceedsLimit    429 without Retry-After
+//	ErrNoKey               400
+//	ErrUnavailable         503 with Retry-After
+//	RequestError           its own status and message
+//	any other error        500, logged, without the error's text
+//
+// Of the options, it uses [WithHeaders], [WithLimitHandler], [WithErrorHandler] and
+// [WithObserver].
+func Reject(w http.ResponseWriter, r *http.Request, res Result, err error, opts ...Option) bool {
+	m := newMiddleware(opts)
+	if m.dryRun {
+		m.dryRun, m.err = false, errors.New("ratelimit: Reject can't take WithDryRun, because the live count is already charged")
+	}
+	return m.reject(w, r, nil, &res, cmp.Or(m.err, err))
+}
+
+// A RequestError, returned by any callback, is sent to the client as it is. A
+// value and a pointer both work, wrapped or not.
+type RequestError struct {
+	Status  int    // the default is 400
+	Message string // plain text; the default is the status's own
+}
+
+// Error returns the status and the message.
+func (e RequestError) Error() string { return fmt.Sprintf("ratelimit: %d %s", e.Status, e.Message) }
+
+func (m *middleware) reject(w http.ResponseWriter, r *http.Request, l Limiter, res *Result, err error) bool {
+	if m.observer != nil {
+		m.observer(r, *res, err)
+	}
+	switch {
+	case m.dryRun:
+		if err != nil {
+			logError(l, r, err)
+		}
+		return false
+	case err != nil && m.onError != nil:
+		m.onError(w, r, err)
+	case err != nil:
+		logError(l, r, err)
+		writeError(w, r, err)
+	case res.Allowed:
+		m.headers.set(w.Header(), res)
+		return false
+	default:
+		m.refuse(w, r, res)
+	}
+	return true
+}
+
+func (m *middleware) refuse(w http.ResponseWriter, r *http.Request, res *Result) {
+	h := w.Header()
+	m.headers.set(h, res)
+	h.Set("Retry-After", strconv.FormatInt(max(seconds(res.RetryAfter), 1), 10))
+	h.Set("Cache-Control", "no-store")
+	if m.onLimit != nil {
+		m.onLimit(w, r, *res)
+		return
+	}
+	writeRefusal(w, r, refusedText, res)
+}
+
+// answerFor returns what a client is told of err. Only an unexpected error has
+// the status 0.
+func answerFor(err error) RequestError {
+	own, isOwn := errors.AsType[RequestError](err)
+	if pointer, _ := errors.AsType[*RequestError](err); pointer != nil {
+		own, isOwn = *pointer, true
+	}
+	switch {
+	case isOwn:
+		if own.Status = cmp.Or(own.Status, http.StatusBadRequest); own.Status >= 200 && own.Status <= 599 {
+			return own
+		}
+	case errors.Is(err, ErrNoKey):
+		what, _ := errors.AsType[missing](err)
+		return RequestError{http.StatusBadRequest, "Missing " + cmp.Or(string(what), "rate limit key") + "."}
+	case errors.Is(err, ErrCostExceedsLimit):
+		return RequestError{http.StatusTooManyRequests, tooCostlyText}
+	case errors.Is(err, ErrUnavailable):
+		return RequestError{Status: http.StatusServiceUnavailable}
+	}
+	return RequestError{}
+}
+
+// logError logs an error that nobody else will: not the client's own mistake or
+// hang-up, and not an outage, which the store logs once.
+func logError(l Limiter, r *http.Request, err error) {
+	if answerFor(err).Status != 0 || errors.Is(err, context.Canceled) && r.Context().Err() != nil {
+		return
+	}
+	logger := slog.Default()
+	if own, ok := l.(builtIn); ok {
+		logger = own.logger()
+	}
+	// The URL is left out, because it may hold the key.
+	logger.ErrorContext(r.Context(), "ratelimit: a request could not be counted", "pattern", r.Pattern, "error", err)
+}
+
+func writeError(w http.ResponseWriter, r *http.Request, err error) {
+	answer := answerFor(err)
+	w.Header().Set("Cache-Control", "no-store")
+	if answer.Message == tooCostlyText {
+		writeRefusal(w, r, tooCostlyText, nil)
+		return
+	}
+	if errors.Is(err, ErrUnavailable) {
+		w.Header().Set("Retry-After", "1")
+	}
+	code := cmp.Or(answer.Status, http.StatusInternalServerError)
+	http.Error(w, cmp.Or(answer.Message, http.StatusText(code)), code)
+}
+
+// A problem is a body of RFC 9457.
+type problem struct {
+	Type     string   `json:"type"`
+	Title    string   `json:"title"`
+	Status   int      `json:"status"`
+	Detail   string   `json:"detail"`
+	Violated []string `json:"violated-policies,omitempty"`
+}
+
+// writeRefusal writes a 429. res is nil if no decision was made.
+func writeRefusal(w http.ResponseWriter, r *http.Request, text string, res *Result) {
+	const code = http.StatusTooManyRequests
+	h := w.Header()
+	h.Del("Content-Length")
+	h.Set("X-Content-Type-Options", "nosniff")
+	if !acceptsJSON(r) {
+		h.Set("Content-Type", "text/plain; charset=utf-8")
+		w.WriteHeader(code)
+		_, _ = io.WriteString(w, text) // a failed write means that the client has left
+		return
+	}
+	body := problem{"https://iana.org/assignments/http-problem-types#quota-exceeded", http.StatusText(code), code, text, nil}
+	if res != nil {
+		for _, p := range res.appendPolicies(nil) {
+			if p.violated {
+				body.Violated = append(body.Violated, p.name)
+			}
+		}
+	}
+	h.Set("Content-Type", "application/problem+json")
+	w.WriteHeader(code)
+	_ = json.NewEncoder(w).Encode(body)
+}
+
+func acceptsJSON(r *http.Request) bool {
+	for _, line := range r.Header["Accept"] {
+		for choice := range strings.SplitSeq(line, ",") {
+			mediaType, params, _ := mime.ParseMediaType(choice)
+			weight, err := strconv.ParseFloat(params["q"], 64)
+			if (mediaType == "application/json" || strings.HasSuffix(mediaType, "+json")) && (err != nil || weight > 0) {
+				return true
+			}
+		}
+	}
+	return false
+}
