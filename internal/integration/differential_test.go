@@ -97,7 +97,7 @@ func (l *ledger) charge(now time.Duration, cost, limit int) *entry {
 }
 
 func (l *ledger) refund(now time.Duration, e *entry) {
-	if l.algorithm == bucket && l.live(now) && e.lapses > now && slices.Contains(l.entries, e) {
+	if l.algorithm == bucket && e.cost > 0 && l.live(now) && e.lapses > now && slices.Contains(l.entries, e) {
 		back := l.refillTime(e.cost, e.limit)
 		if owed := rat(e.lapses - now); owed.Cmp(back) < 0 {
 			back = owed
