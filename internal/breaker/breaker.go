@@ -83,24 +83,30 @@ func (b *Breaker) visit(probe func(context.Context) error) (trial context.Contex
 	}
 	now := time.Now()
 	if now.Sub(b.lastProbe) >= probeEvery {
-		// Earlier probes are not waited for: they may be stuck on dead connections.
 		b.lastProbe = now
-		inTime, finished := context.WithTimeout(context.Background(), b.Timeout)
-		if now.Sub(b.lastCall) >= quietSpell {
-			b.trial = inTime
+		if done := b.Probe(probe); now.Sub(b.lastCall) >= quietSpell {
+			b.trial = done
 		}
-		go func() {
-			defer finished()
-			ctx, cancel := context.WithTimeout(context.Background(), b.Timeout+probeGrace)
-			defer cancel()
-			if probe(ctx) == nil && inTime.Err() == nil {
-				b.set(nil)
-			}
-		}()
 	}
 	b.lastCall = now
 	if b.trial != nil && b.trial.Err() != nil {
 		b.trial = nil
 	}
 	return b.trial, b.cause
+}
+
+// Probe runs probe in the background, and returns a context that ends when it has
+// finished or is too late. Earlier probes are not waited for: they may be stuck on
+// dead connections.
+func (b *Breaker) Probe(probe func(context.Context) error) context.Context {
+	inTime, finished := context.WithTimeout(context.Background(), b.Timeout)
+	go func() {
+		defer finished()
+		ctx, cancel := context.WithTimeout(context.Background(), b.Timeout+probeGrace)
+		defer cancel()
+		if probe(ctx) == nil && inTime.Err() == nil {
+			b.set(nil)
+		}
+	}()
+	return inTime
 }

@@ -24,11 +24,12 @@ const (
 // which follows redirections and failovers and runs the user's hooks.
 type node struct {
 	*Runner
-	addr     string // empty for Runner.whole
-	breaker  breaker.Breaker
-	lines    sync.Map // *Script to *batch.Line[Call]
-	sharing  atomic.Pointer[sharing]
-	connLost atomic.Bool // the last batch lost its connection
+	addr      string // empty for Runner.whole
+	breaker   breaker.Breaker
+	lines     sync.Map // *Script to *batch.Line[Call]
+	sharing   atomic.Pointer[sharing]
+	failedKey atomic.Pointer[string] // the last one tried while the node was down
+	connLost  atomic.Bool            // the last batch lost its connection
 }
 
 func (r *Runner) newNode(addr string) *node {
@@ -51,6 +52,7 @@ func (n *node) lineFor(s *Script) *batch.Line[Call] {
 
 func (n *node) run(ctx context.Context, line *batch.Line[Call], call *Call) ([]int64, error) {
 	if n.breaker.Down() {
+		n.failedKey.Store(&call.Keys[0])
 		if err := n.breaker.Check(ctx, n.probe(call.Keys[0])); err != nil {
 			return nil, err
 		}

@@ -92,9 +92,21 @@ func (r *Runner) nodeFor(ctx context.Context, key string) (*node, error) {
 	addr := owner.Options().Addr
 	n, known := r.nodes.Load(addr)
 	if !known {
-		n, _ = r.nodes.LoadOrStore(addr, r.newNode(addr))
+		if n, known = r.nodes.LoadOrStore(addr, r.newNode(addr)); !known {
+			r.nodes.Range(probeIfReplaced)
+		}
 	}
 	return n.(*node), nil
+}
+
+// probeIfReplaced ends the outage of a node whose keys a new one has taken over,
+// since no call will come to do so.
+func probeIfReplaced(_, value any) bool {
+	n := value.(*node)
+	if key := n.failedKey.Load(); key != nil && n.breaker.Down() {
+		n.breaker.Probe(n.probe(*key))
+	}
+	return true
 }
 
 // loadSlots makes a cluster client learn its slots. It runs on a line because

@@ -1,0 +1,264 @@
+//go:build unix
+
+package integration
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/ratelimit/ratelimit"
+	"github.com/ratelimit/ratelimit/internal/redistest"
+)
+
+const recovery = 2*time.Second + grace
+
+func TestOutagesUnderLoad(t *testing.T) {
+	type server = *redistest.Server
+	faults := map[string]struct {
+		begin, end func(server)
+		cause      string
+	}{
+		"frozen": {(*redistest.Server).Freeze, (*redistest.Server).Thaw, "no answer within 500ms"},
+		"killed": {(*redistest.Server).Kill, (*redistest.Server).Restart, "cause="},
+		"out of memory": {
+			func(s server) { s.Do("config", "set", "maxmemory", 1) },
+			func(s server) { s.Do("config", "set", "maxmemory", 0) }, "OOM",
+		},
+		"demoted": {
+			func(s server) { s.Do("replicaof", "127.0.0.1", redistest.FreePort()) },
+			func(s server) { s.Do("replicaof", "no", "one") }, "READONLY",
+		},
+	}
+	for name, fault := range faults {
+		t.Run(name, func(t *testing.T) {
+			s := redistest.Start(t)
+			var log logbook
+			store := ratelimit.NewRedisStore(s.Client(), log.option())
+			var busy, strict []client
+			for _, a := range algorithms {
+				busy = append(busy, a.named(t, store, "busy", per(10_000, day)))
+				c := a.on(t, store, per(3, day))
+				c.as("spent").admitted(3, 0)
+				strict = append(strict, c)
+			}
+			load := startLoad(t, busy...)
+
+			fault.begin(s)
+			load.await(&load.degraded)
+			for _, c := range strict {
+				assert.False(t, c.as("spent").spend(1).Allowed)
+				for i := range 5 {
+					res := c.as("new").spend(1)
+					assert.True(t, res.Degraded)
+					assert.Equal(t, i < 3, res.Allowed)
+				}
+			}
+			time.Sleep(600 * time.Millisecond) // two probes, which must fail
+
+			fault.end(s)
+			busy[0].awaitRedis(recovery)
+			load.await(&load.exact)
+			load.stop()
+			assert.Equal(t, 1, log.count("Redis is down"), log.String())
+			assert.Equal(t, 1, log.count("Redis is back"), log.String())
+			assert.Contains(t, log.String(), fault.cause)
+		})
+	}
+}
+
+func TestFlushedScriptsFailNoCall(t *testing.T) {
+	for _, name := range []string{"standalone", "cluster"} {
+		t.Run(name, func(t *testing.T) {
+			connect, nodes := topologies[name](t)
+			store := ratelimit.NewRedisStore(connect(), patient)
+			load := startLoad(t, fixed.on(t, store, per(10_000, day)), sliding.on(t, store, per(10_000, day)))
+			for i := range 10 {
+				for _, node := range nodes {
+					node.Do("script", "flush")
+				}
+				assert.Equal(t, 50, race(t, 100, sliding.on(t, store, per(50, day)).as(fmt.Sprint(i))))
+				load.await(&load.exact)
+			}
+			assert.Zero(t, load.degraded.Load())
+		})
+	}
+}
+
+func TestALostReplyIsChargedOnce(t *testing.T) {
+	s := redistest.Start(t)
+	proxy := redistest.StartProxy(t, s.Addr)
+	clients := map[string]redis.UniversalClient{
+		"plain":   redis.NewClient(&redis.Options{Addr: proxy.Addr}),
+		"ring":    redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"only": proxy.Addr}}),
+		"cluster": redis.NewClusterClient(&redis.ClusterOptions{ClusterSlots: allSlotsAt(proxy.Addr)}),
+	}
+	for name, rdb := range clients {
+		t.Run(name, func(t *testing.T) {
+			var log logbook
+			store := ratelimit.NewRedisStore(redistest.Closing(t, rdb), patient, log.option())
+			c := fixed.named(t, store, name, per(100_000, day))
+			c.admitted(1, 99_999)
+			proxy.CutReplies.Store(1)
+			assert.True(t, c.spend(1).Degraded)
+			c.admitted(1, 99_997)
+			assert.Zero(t, log.count("Redis is down"), "one lost connection is no outage")
+
+			load := startLoad(t, c)
+			for range 5 {
+				proxy.CutReplies.Store(1)
+				redistest.Await(t, "the cut", func() bool { return proxy.CutReplies.Load() <= 0 })
+				load.await(&load.exact)
+			}
+			load.stop()
+			c.as("other").awaitRedis(recovery)
+			var charged int64
+			for i := range 16 * 50 {
+				charged += int64(100_000 - c.as(fmt.Sprint("load", i/50, "-", i%50)).remaining()[0])
+			}
+			assert.Greater(t, charged, load.exact.Load(), "the cut calls ran")
+			assert.LessOrEqual(t, charged, load.exact.Load()+load.degraded.Load())
+		})
+	}
+}
+
+func TestTheFirstLogLineNamesAConfigurationMistake(t *testing.T) {
+	s := redistest.Start(t,
+		"user full on >secret ~rate-limit:* +@read +@write +@scripting +@connection +time",
+		"user timeless on >secret ~rate-limit:* +@read +@write +@scripting +@connection",
+		"user elsewhere on >secret ~other:* +@all")
+	as := func(user, password string, log *logbook) *ratelimit.Store {
+		rdb := redistest.Closing(t, redis.NewClient(&redis.Options{Addr: s.Addr, Username: user, Password: password}))
+		return ratelimit.NewRedisStore(rdb, patient, log.option())
+	}
+	eachAlgorithm(t, func(t *testing.T, a algorithm) {
+		var log logbook
+		c := a.on(t, as("full", "secret", &log), per(5, day))
+		c.refund(c.admitted(1, 4))
+		assert.Equal(t, 5, race(t, 100, c))
+		assert.True(t, c.reset())
+		assert.Empty(t, log.String())
+
+		for _, mistake := range []struct{ user, password, cause string }{
+			{"full", "wrong", "WRONGPASS"},
+			{"timeless", "secret", "can't run this command|no permissions to run the 'time'"},
+			{"elsewhere", "secret", "NOPERM"},
+		} {
+			var log logbook
+			c := a.on(t, as(mistake.user, mistake.password, &log), per(5, day))
+			for range 10 {
+				assert.True(t, c.spend(1).Degraded)
+			}
+			assert.Regexp(t, `^[^\n]*Redis is down[^\n]*(`+mistake.cause+`)[^\n]*\n$`, log.String())
+		}
+	})
+}
+
+func TestRedisIsDownAtTheStart(t *testing.T) {
+	for _, name := range []string{"standalone", "sentinel", "cluster", "ring"} {
+		t.Run(name, func(t *testing.T) {
+			connect, nodes := topologies[name](t)
+			for _, node := range nodes {
+				node.Freeze()
+			}
+			var log logbook
+			c := fixed.on(t, ratelimit.NewRedisStore(connect(), log.option()), per(1, day))
+			start := time.Now()
+			for i := range 100 {
+				res := c.spend(1)
+				assert.True(t, res.Degraded)
+				assert.Equal(t, i == 0, res.Allowed)
+			}
+			assert.Less(t, time.Since(start), timeout+grace, "one wait, then none")
+			for _, node := range nodes {
+				node.Thaw()
+			}
+			c.awaitRedis(recovery)
+		})
+	}
+}
+
+func TestOneFrozenNodeDegradesOnlyItsOwnKeys(t *testing.T) {
+	for _, name := range []string{"cluster", "ring"} {
+		t.Run(name, func(t *testing.T) {
+			connect, nodes := topologies[name](t)
+			var log logbook
+			c := fixed.on(t, ratelimit.NewRedisStore(connect(), log.option()), per(10_000, day))
+			onFrozen := map[string]bool{}
+			for i := range 60 {
+				id := c.as(fmt.Sprint(i)).admitted(1, 9999).KeyID
+				onFrozen[id] = len(nodes[0].Admin.Keys(t.Context(), "*{"+id+"}*").Val()) > 0
+			}
+			load := startLoad(t, c)
+			nodes[0].Freeze()
+			load.await(&load.degraded)
+			for key, frozen := range onFrozen {
+				assert.Equal(t, frozen, c.as(key).spend(1).Degraded)
+			}
+			nodes[0].Thaw()
+			for key := range onFrozen {
+				c.as(key).awaitRedis(recovery)
+			}
+			assert.Equal(t, 1, log.count(`Redis is down" node=`+nodes[0].Addr), log.String())
+		})
+	}
+}
+
+// awaitCopy waits until replica has been told of c's admissions.
+func awaitCopy(c client, replica *redistest.Server) {
+	pattern := "*" + c.spend(0).KeyID + "*"
+	redistest.Await(c.t, "replication", func() bool { return len(replica.Admin.Keys(c.t.Context(), pattern).Val()) > 0 })
+}
+
+func TestSentinelFailover(t *testing.T) {
+	f := redistest.StartFailover(t, "sentinel down-after-milliseconds main 1500", "sentinel failover-timeout main 3000")
+	var log logbook
+	store := ratelimit.NewRedisStore(f.Client(), log.option())
+	c, busy := sliding.on(t, store, per(5, day)), fixed.on(t, store, per(10_000, day))
+	c.admitted(2, 3)
+	awaitCopy(c, f.Replica)
+	load := startLoad(t, busy)
+
+	f.Primary.Kill()
+	load.await(&load.degraded)
+	redistest.Await(t, "the promotion", func() bool { return f.Replica.Info("role") == "master" })
+	busy.awaitRedis(recovery + 2*time.Second) // Sentinel announces it up to a second or two later
+	c.admitted(1, 2)
+	assert.Contains(t, log.String(), "Redis is back")
+}
+
+func TestClusterFailover(t *testing.T) {
+	for name, fail := range map[string]func(*redistest.Server){"killed": (*redistest.Server).Kill, "frozen": (*redistest.Server).Freeze} {
+		t.Run(name, func(t *testing.T) {
+			cluster := redistest.StartCluster(t, 3)
+			primary := cluster.Primaries[0]
+			replica := cluster.AddReplica(primary)
+			var log logbook
+			store := ratelimit.NewRedisStore(cluster.Client(), log.option())
+			var c client
+			for i := 0; primary.Do("dbsize") == int64(0); i++ {
+				c = sliding.on(t, store, per(5, day)).as(fmt.Sprint("key", i))
+				c.admitted(2, 3)
+			}
+			awaitCopy(c, replica)
+			busy := fixed.on(t, store, per(10_000, day)).as(c.key)
+			load := startLoad(t, busy)
+
+			fail(primary)
+			load.await(&load.degraded)
+			require.True(t, busy.spend(1).Degraded)
+			replica.Do("cluster", "failover", "takeover")
+			if name == "killed" {
+				busy.awaitRedis(recovery)
+			} else { // go-redis may ask the frozen node for the slots, and wait 5 s each time
+				busy.awaitRedis(minute)
+			}
+			redistest.Await(t, "the log", func() bool { return log.count("Redis is back") > 0 })
+			c.admitted(1, 2)
+		})
+	}
+}
