@@ -1,0 +1,165 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// run gives each contender its turns, in rotation, so that all meet the same noise.
+func (w workload) run(rounds int, duration time.Duration) map[string][]sample {
+	var c cleanups
+	defer c.run()
+	var servers nodes
+	var connect func() redis.UniversalClient
+	if w.servers != nil {
+		servers, connect = w.servers(&c)
+	}
+	if w.key == nil {
+		w.key = ipv4Key
+	}
+	keys := make([]string, w.keys)
+	for i := range keys {
+		keys[i] = w.key(i)
+	}
+
+	turns := map[string][]sample{}
+	for range rounds {
+		for _, who := range slices.Concat(w.ours, w.peers) {
+			s := setup{cleanups: new(cleanups), rate: cmp.Or(w.rate, roomy), keys: keys}
+			if connect != nil {
+				s.rdb = connect()
+				s.Cleanup(func() { check(s.rdb.Close()) })
+			}
+			turns[who.name] = append(turns[who.name], w.turn(who, s, servers, duration))
+		}
+	}
+	return turns
+}
+
+// turn visits every key once, and then times random ones.
+func (w workload) turn(who contender, s setup, servers nodes, duration time.Duration) sample {
+	defer s.run()
+	var handler http.Handler
+	var caller func() decide
+	if who.middleware != nil {
+		handler = who.middleware(s)(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusOK) }))
+		caller = func() decide { return through(handler) }
+	} else {
+		direct := who.direct(s)
+		caller = func() decide { return direct }
+	}
+	visit(s.keys, caller)
+
+	runtime.GC()
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	cpu, scripts := servers.sum("used_cpu_sys", "used_cpu_user"), servers.scriptCalls()
+	var result sample
+	var calls float64
+	if w.wrk {
+		result, calls = runWrk(s, handler, w.callers, duration)
+	} else {
+		result, calls = w.hammer(who.name, s.keys, caller, duration)
+	}
+	runtime.ReadMemStats(&after)
+	result.allocs = float64(after.Mallocs-before.Mallocs) / calls
+	result.redisCPU = (servers.sum("used_cpu_sys", "used_cpu_user") - cpu) * 1e6 / calls
+	result.scriptsPerSecond = float64(servers.scriptCalls()-scripts) * result.perSecond / calls
+	if freed := servers.bytesFreedByFlush(); len(s.keys) >= 10_000 { // fewer drown in noise
+		result.bytes = freed / float64(len(s.keys))
+	}
+	return result
+}
+
+// inParallel runs work n times at once, and panics with the first error.
+func inParallel(n int, work func(i int) error) {
+	errs := make([]error, n)
+	var wg sync.WaitGroup
+	for i := range n {
+		wg.Go(func() { errs[i] = work(i) })
+	}
+	wg.Wait()
+	check(cmp.Or(errs...))
+}
+
+func visit(keys []string, caller func() decide) {
+	const callers = 64
+	inParallel(callers, func(first int) (err error) {
+		for i, decide := first, caller(); i < len(keys) && err == nil; i += callers {
+			_, err = decide(context.Background(), keys[i])
+		}
+		return err
+	})
+}
+
+func (w workload) hammer(name string, keys []string, caller func() decide, duration time.Duration) (sample, float64) {
+	var stop atomic.Bool
+	var mu sync.Mutex
+	var calls int
+	var latencies []time.Duration
+	start := time.Now()
+	time.AfterFunc(duration, func() { stop.Store(true) })
+	inParallel(w.callers, func(id int) error {
+		ctx, cancel := context.WithCancel(context.Background()) // like a request's
+		defer cancel()
+		decide, random := caller(), rand.NewPCG(uint64(id), 1)
+		var timed []time.Duration
+		n := 0
+		for ; !stop.Load(); n++ {
+			// Reading the clock costs as much as a call in memory, so fast callers sample.
+			var began time.Time
+			if n < 2048 || n%256 == 0 {
+				began = time.Now()
+			}
+			allowed, err := decide(ctx, keys[random.Uint64()>>32*uint64(len(keys))>>32])
+			if err != nil || allowed == w.refused {
+				return fmt.Errorf("%s, %s: allowed is %v, error is %w", w.name, name, allowed, err)
+			}
+			if !began.IsZero() {
+				timed = append(timed, time.Since(began))
+			}
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		calls, latencies = calls+n, append(latencies, timed...)
+		return nil
+	})
+	perSecond := float64(calls) / time.Since(start).Seconds()
+	slices.Sort(latencies)
+	micros := func(percent int) float64 { return latencies[len(latencies)*percent/100].Seconds() * 1e6 }
+	return sample{perSecond: perSecond, p50: micros(50), p99: micros(99)}, float64(calls)
+}
+
+// A nullWriter keeps the headers and the status, as a server would, and no more.
+type nullWriter struct {
+	header http.Header
+	status int
+}
+
+func (w *nullWriter) Header() http.Header         { return w.header }
+func (w *nullWriter) Write(p []byte) (int, error) { return len(p), nil }
+func (w *nullWriter) WriteHeader(status int)      { w.status = status }
+
+// through returns one caller's way through a handler, with the key as the client's address.
+func through(handler http.Handler) decide {
+	w := &nullWriter{header: http.Header{}}
+	forwarded := []string{""}
+	r := must(http.NewRequest(http.MethodGet, "/", nil))
+	r.Header["X-Forwarded-For"] = forwarded
+	return func(_ context.Context, key string) (bool, error) {
+		clear(w.header)
+		w.status, r.RemoteAddr, forwarded[0] = 0, key+":4000", key
+		handler.ServeHTTP(w, r)
+		return w.status == http.StatusOK, nil
+	}
+}
