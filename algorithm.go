@@ -82,7 +82,7 @@ func (p program) withLua(decide, refund string) *program {
 // digits. They are read with "+ 0", which is faster than tonumber, but never
 // with a leading zero, which miniredis takes for octal.
 const luaPrelude = `
-local call, format, sub = redis.call, string.format, string.sub
+local call, try, format, sub, tonumber = redis.call, redis.pcall, string.format, string.sub, tonumber
 local KEYS, ARGV = KEYS, ARGV
 
 local time
@@ -92,15 +92,19 @@ local function read_time()
   return time
 end
 
--- Makes the first read of a key. A key of another type gives '', and fails
--- only its own call.
-local function fetch(...)
-  local reply = redis.pcall(...)
-  if type(reply) ~= 'table' or not reply.err then return reply end
-  if string.find(reply.err, 'WRONGTYPE', 1, true) then return '' end
-  return call(...)
+-- Takes the error of a key's first read. A key of another type fails only its
+-- own call; anything else fails the script.
+local function foreign(failure)
+  if not string.find(failure.err, 'WRONGTYPE', 1, true) then error(failure) end
 end
 
+local function claim_at(a)
+  return {limit = ARGV[a] + 0, window = ARGV[a + 1] + 0, cost = ARGV[a + 2] + 0, part = ARGV[a + 3] + 0}
+end
+`
+
+// luaClock serves the algorithms that store moments.
+const luaClock = `
 -- Rounds up, or clock would run ahead.
 local function expire(key, micros)
   call('PEXPIRE', key, format('%d', math.ceil(micros / 1000)))
@@ -118,10 +122,6 @@ local function clock(key, ttl, expires, window)
   if by_ttl > (time or read_time()) + 1000 and by_ttl > read_time() + 1000 then return by_ttl end
   return time
 end
-
-local function claim_at(a)
-  return {limit = ARGV[a] + 0, window = ARGV[a + 1] + 0, cost = ARGV[a + 2] + 0, part = ARGV[a + 3] + 0}
-end
 `
 
 // A call's arguments are its number of rates, 1 to charge or 0 to look, and a
@@ -130,7 +130,7 @@ const luaDecide = `
 local WIDTH = %d
 local reply, k, a = {0, 0, 0}, 0, 2
 while ARGV[a] do
-  local calls, rates, charging, claims = ARGV[a] + 0, ARGV[a + 1] + 0, ARGV[a + 2] == '1', {}
+  local calls, rates, charging, claims = ARGV[a] + 0, ARGV[a + 1] + 0, ARGV[a + 2] == '1', {0}
   for r = 1, rates do claims[r] = claim_at(a + 4 * r - 1) end
   a = a + 3 + 4 * rates
   for _ = 1, calls do

@@ -33,40 +33,41 @@ var bucketProgram = program{algorithm: bucket{}, code: "b", readingWidth: 4}.
 
 // The value in Redis is a tag of 5 random digits and the last 14 digits of the
 // microsecond, which Redis stores as one integer. Parts follow as ":parts/limit".
-const bucketLua = `
-local function ceil_ms(micros) return micros + (-micros) % 1000 end
-
+const bucketLua = luaClock + `
 -- Returns a reading's used, left, tag and now, with no tag for a full bucket.
 local function load(key, claim)
-  local value = fetch('GET', key)
+  local value = try('GET', key)
   if not value then return 0, 0, nil, time or read_time() end
-  local tag, digits, parts, limit = string.match(value, '^(%d%d%d%d%d)0*(%d+):?(%d*)/?(%d*)$')
-  if not tag then return end
+  if value.err then return foreign(value) end
+  local tag, digits, parts = tonumber(sub(value, 1, 5)), tonumber(sub(value, 6, 19)), 0
+  if not (tag and digits) then return end
 
   local ttl = call('PTTL', key)
   local near = (time or read_time()) + ttl * 1000 -- supplies the leading digits
   local full = near + (digits - near % 1e14 + 5e13) % 1e14 - 5e13
-  local ends = limit == '' and full or full + 1
-  local now = clock(key, ttl, ceil_ms(ends), claim.window)
-  if ends <= now then return 0, 0, nil, now end
-  if ends - now > claim.window then return 0, claim.window, tag + 0, now end
-  if limit == '' then
-    parts = 0
-  elseif limit + 0 ~= claim.limit then
-    parts = math.floor(parts * claim.limit / limit)
+  local ends = full
+  if #value > 19 then
+    local stored, limit = string.match(value, '^:(%d+)/([1-9]%d*)$', 20)
+    if not stored then return end
+    ends, parts = full + 1, stored + 0
+    if limit + 0 ~= claim.limit then parts = math.floor(parts * claim.limit / limit) end
   end
-  return parts + 0, full - now, tag + 0, now
+  local now = clock(key, ttl, ends + -ends % 1000, claim.window)
+  if ends <= now then return 0, 0, nil, now end
+  if ends - now > claim.window then return 0, claim.window, tag, now end
+  return parts, full - now, tag, now
 end
 
 local function store(key, claim, parts, left, tag, now)
   if parts >= claim.limit then parts, left = parts - claim.limit, left + 1 end
   if parts < 0 then parts, left = parts + claim.limit, left - 1 end
-  if left + math.min(parts, 1) <= 0 then return call('DEL', key) end
-  local value = format('%d%014d', tag, (now + left) % 1e14)
-  if parts > 0 then value = format('%s:%d/%d', value, parts, claim.limit) end
-  -- Redis keeps a key through the last millisecond of its TTL.
-  local ttl = (ceil_ms(now + left + math.min(parts, 1)) - ceil_ms(now)) / 1000
-  call('SET', key, value, 'PX', format('%d', math.max(ttl, 1)))
+  local ends = now + left
+  local value = format('%d%014d', tag, ends % 1e14)
+  if parts > 0 then ends, value = ends + 1, format('%s:%d/%d', value, parts, claim.limit) end
+  if ends <= now then return call('DEL', key) end
+  -- Both moments are rounded up: Redis keeps a key through its last millisecond.
+  local ttl = (ends + -ends % 1000 - (now + -now % 1000)) / 1000
+  call('SET', key, value, 'PX', ttl > 0 and format('%d', ttl) or '1')
 end
 `
 

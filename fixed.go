@@ -34,12 +34,14 @@ var fixedProgram = program{algorithm: fixed{}, code: "f", readingWidth: 3}.
 // and the last 9 of the microsecond at which the window opened.
 const fixedDecideLua = `
 local function read(key, claim, serial)
-  local value, window = fetch('GET', key), claim.window
+  local value, window = try('GET', key), claim.window
   if value then
-    if type(value) ~= 'string' or not string.find(value, '^%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d+$') then return end
-    local used, tag, left = sub(value, 1, -16) + 0, sub(value, -15) + 0, call('PTTL', key) * 1000
+    if value.err then return foreign(value) end
+    local used, tag = tonumber(sub(value, 1, -16)), tonumber(sub(value, -15))
+    if not (used and tag) then return end
+    local left = call('PTTL', key) * 1000
     if left < 0 or left > window then -- the TTL was lost, or the clock set back
-      expire(key, window)
+      call('PEXPIRE', key, format('%d', window / 1000))
       left = window
     end
     if used + claim.cost <= claim.limit then return true, used, left > 0 and left or 1, tag end
@@ -48,27 +50,32 @@ local function read(key, claim, serial)
     -- TIME agrees with it, the opening time gives the wait that is really true.
     local rest = (tag + window % 1e9 - (time or read_time()) % 1e9 - left % 1e9) % 1e9
     if rest > 0 and rest < 1000 then return false, used, left + rest, tag end
-    if left > 0 or (rest > 0 and rest < 999e6) then return false, used, math.max(left, 1000), tag end
+    if left > 0 then return false, used, left, tag end
+    if rest > 0 and rest < 999e6 then return false, used, 1000, tag end
     call('DEL', key)
   end
   return true, 0, 0, (1e5 + (ARGV[1] + serial) % 9e5) * 1e9 + (time or read_time()) % 1e9
 end
 
 local function charge(key, claim, used, left, tag)
-  local value = format('%d%d', used + claim.cost, tag)
-  if left > 0 then
-    call('SET', key, value, 'KEEPTTL')
-  elseif claim.window % 1e6 == 0 then
-    call('SET', key, value, 'NX', 'EX', format('%d', claim.window / 1e6))
+  local count, window = used + claim.cost, claim.window
+  if left == 0 then
+    local unit, scale = 'EX', 1e6
+    if window % scale ~= 0 then unit, scale = 'PX', 1e3 end
+    call('SET', key, format('%d%d', count, tag), 'NX', unit, format('%d', window / scale))
+  elseif claim.cost == 1 and used > 0 and used < 9000 then -- a 64-bit integer, so no string need be built
+    call('INCRBY', key, '1000000000000000')
   else
-    call('SET', key, value, 'NX', 'PX', format('%d', claim.window / 1e3))
+    call('SET', key, format('%d%d', count, tag), 'KEEPTTL')
   end
 end
 `
 
 const fixedRefundLua = `
 local function refund(key, claim, _, _, tag)
-  local count = string.match(fetch('GET', key) or '', format('^(%%d+)%d$', tag))
+  local value = try('GET', key) or ''
+  if value.err then return foreign(value) end
+  local count = string.match(value, format('^(%%d+)%d$', tag))
   if count then call('SET', key, format('%d%d', math.max(count - claim.cost, 0), tag), 'KEEPTTL') end
 end
 `

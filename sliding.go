@@ -36,15 +36,16 @@ var slidingProgram = program{algorithm: sliding{}, code: "s", readingWidth: 5, s
 // by its microsecond. A member is that time, a colon and a serial number, because
 // reading a member takes half as long as reading a score. The key expires one
 // window after its newest member.
-const slidingLua = `
+const slidingLua = luaClock + `
 local function time_at(key, rank)
-  local member = fetch('ZRANGE', key, rank, rank)[1]
-  return member and tonumber(sub(member, 1, 16))
+  local members = try('ZRANGE', key, rank, rank)
+  if members.err then return foreign(members) end
+  return members[1] and tonumber(sub(members[1], 1, 16))
 end
 
 -- Runs command on the members of one admission, in pieces that fit Lua's stack.
-local function for_members(command, key, now, first, count)
-  local score, last = format('%016d', now), first + count - 1
+local function for_members(command, key, score, first, count)
+  local last = first + count - 1
   for from = first, last, 500 do
     local args = {}
     for serial = from, math.min(from + 499, last) do
@@ -67,31 +68,36 @@ local function read(key, claim)
   if ttl == -2 then return true, 0, 0, tag, time or read_time(), 0 end
   local newest = time_at(key, '-1')
   if not newest then return end
-  local now = math.max(clock(key, ttl, newest + window, window), newest)
+  local now = clock(key, ttl, newest + window, window)
+  if now < newest then now = newest end
 
   local used = call('ZCARD', key)
-  local oldest = used == 1 and newest or time_at(key, '0')
-  if not oldest then return end
-  if oldest + window <= now then
-    lapsed[key], oldest = true, nil
-    used = call('ZCOUNT', key, format('(%d', now - window), '+inf')
+  local oldest = used == 1 and newest or time_at(key, '0') or newest
+  local stale = oldest + window <= now
+  if stale then
+    lapsed[key], used = true, call('ZCOUNT', key, format('(%d', now - window), '+inf')
     if used == 0 then return true, 0, 0, tag, now, 0 end
   end
+  if stale or used > limit then oldest = time_at(key, format('%d', -math.min(used, limit))) or newest end
 
-  -- The time until fewer than n members are left in the window.
-  local function until_below(n)
-    return ((n == used and oldest) or time_at(key, format('%d', -n)) or newest) + window - now
-  end
-  local left = until_below(math.min(used, limit))
+  local left = oldest + window - now
   if used + claim.cost <= limit then return true, used, left, tag, now, 0 end
-  return false, used, left, tag, now, until_below(limit - claim.cost + 1)
+  local blocking = claim.cost == 1 and oldest or time_at(key, format('%d', claim.cost - limit - 1)) or newest
+  return false, used, left, tag, now, blocking + window - now
 end
 
+local scored, score -- the last time formatted, which most calls of a run share
 local function charge(key, claim, _, _, tag, now)
+  if now ~= scored then scored, score = now, format('%016d', now) end
   -- Adding comes first: after a delete, Redis lets a script write past maxmemory.
-  for_members('ZADD', key, now, tag, claim.cost)
+  if claim.cost == 1 then
+    call('ZADD', key, score, format('%s:%d', score, tag))
+  else
+    for_members('ZADD', key, score, tag, claim.cost)
+  end
   if lapsed[key] then call('ZREMRANGEBYSCORE', key, '-inf', format('%d', now - claim.window)) end
-  expire(key, claim.window)
+  claim.ttl = claim.ttl or format('%d', claim.window / 1000)
+  call('PEXPIRE', key, claim.ttl)
 end
 `
 
@@ -100,7 +106,7 @@ local function refund(key, claim, _, _, tag, admitted)
   local ttl, newest = call('PTTL', key), time_at(key, '-1')
   if not newest then return end
   local now = clock(key, ttl, newest + claim.window, claim.window)
-  for_members('ZREM', key, admitted, tag, claim.cost)
+  for_members('ZREM', key, format('%016d', admitted), tag, claim.cost)
   local remaining = time_at(key, '-1')
   if remaining and remaining < newest then expire(key, remaining + claim.window - now) end
 end
