@@ -70,8 +70,9 @@ type program struct {
 }
 
 // withLua completes p. The Lua in decide defines read and charge, and that in
-// refund defines refund. Lua's read returns whether the claim fits and then the
-// reading, or nothing if the key holds something else.
+// refund defines refund. Lua's read returns whether charge should follow and then
+// the reading, or nothing if the key holds something else. It may charge a claim
+// itself if that is marked sole: no other rate can refuse the call.
 func (p program) withLua(decide, refund string) *program {
 	p.decideLua = script.New(luaPrelude+decide+fmt.Sprintf(luaDecide, p.readingWidth), p.readingWidth)
 	p.refundLua = script.New(luaPrelude+refund+luaRefund, 0)
@@ -99,7 +100,7 @@ local function foreign(failure)
 end
 
 local function claim_at(a)
-  return {limit = ARGV[a] + 0, window = ARGV[a + 1] + 0, cost = ARGV[a + 2] + 0, part = ARGV[a + 3] + 0}
+  return {limit = ARGV[a] + 0, window = ARGV[a + 1] + 0, cost = ARGV[a + 2] + 0, part = ARGV[a + 3] + 0, sole = false}
 end
 `
 
@@ -132,18 +133,19 @@ local reply, k, a = {0, 0, 0}, 0, 2
 while ARGV[a] do
   local calls, rates, charging, claims = ARGV[a] + 0, ARGV[a + 1] + 0, ARGV[a + 2] == '1', {0}
   for r = 1, rates do claims[r] = claim_at(a + 4 * r - 1) end
+  if charging and rates == 1 then claims[1].sole = true end
   a = a + 3 + 4 * rates
   for _ = 1, calls do
     local admit = charging
     for r = 1, rates do
-      local fits, used, left, tag, now, wait = read(KEYS[k + r], claims[r], k + r)
+      local chargeable, used, left, tag, now, wait = read(KEYS[k + r], claims[r], k + r)
       local n = (k + r - 1) * WIDTH
       reply[n + 1] = used or -1
       reply[n + 2] = left or 0
       reply[n + 3] = tag or 0
       if WIDTH > 3 then reply[n + 4] = now or 0 end
       if WIDTH > 4 then reply[n + 5] = wait or 0 end
-      admit = admit and fits
+      admit = admit and chargeable
     end
     for r = 1, admit and rates or 0 do
       local n = (k + r - 1) * WIDTH

@@ -30,16 +30,40 @@ type fixed struct{}
 var fixedProgram = program{algorithm: fixed{}, code: "f", readingWidth: 3}.
 	withLua(fixedDecideLua, fixedRefundLua)
 
-// The value in Redis is the count followed by a tag of 15 digits: 6 random ones,
-// and the last 9 of the microsecond at which the window opened.
-const fixedDecideLua = `
+// The value in Redis is the count, unless 0, followed by a tag of 12 digits: 5
+// random ones, and the microsecond at which the window opened modulo 2^23. Below
+// a count of 9 million, that is one integer to Redis.
+const fixedLua = `
+local function parse(value)
+  if value.err then return foreign(value) end
+  local tag = tonumber(sub(value, -12))
+  if tag and tag >= 1e11 then return tonumber(sub(value, 1, -13)) or 0, tag end
+end
+`
+
+const fixedDecideLua = fixedLua + `
+-- Adding first and looking afterwards saves a command in three, but a refusal must
+-- then be undone. So only a batch does it, and only until its first refusal.
+local eager = KEYS[2]
+
 local function read(key, claim, serial)
-  local value, window = try('GET', key), claim.window
-  if value then
-    if value.err then return foreign(value) end
-    local used, tag = tonumber(sub(value, 1, -16)), tonumber(sub(value, -15))
-    if not (used and tag) then return end
-    local left = call('PTTL', key) * 1000
+  local left, window = call('PTTL', key) * 1000, claim.window
+  if eager and claim.sole and left > 0 and left <= window then
+    claim.step = claim.step or format('%d000000000000', claim.cost)
+    local sum = try('INCRBY', key, claim.step)
+    if type(sum) == 'number' then
+      local tag = sum % 1e12
+      local count = (sum - tag) / 1e12 + 0.5
+      count = count - count % 1
+      if count <= claim.limit and tag > 1e11 - 1e4 then return false, count - claim.cost, left, tag end
+      call('DECRBY', key, claim.step)
+    end
+    eager = false
+  end
+
+  if left ~= -2000 then
+    local used, tag = parse(try('GET', key))
+    if not used then return end
     if left < 0 or left > window then -- the TTL was lost, or the clock set back
       call('PEXPIRE', key, format('%d', window / 1000))
       left = window
@@ -48,35 +72,34 @@ local function read(key, claim, serial)
 
     -- A TTL counts whole milliseconds, and the key outlives it by up to one. Where
     -- TIME agrees with it, the opening time gives the wait that is really true.
-    local rest = (tag + window % 1e9 - (time or read_time()) % 1e9 - left % 1e9) % 1e9
+    local rest = (tag % 1e7 + window - left - (time or read_time())) % 2^23
     if rest > 0 and rest < 1000 then return false, used, left + rest, tag end
     if left > 0 then return false, used, left, tag end
-    if rest > 0 and rest < 999e6 then return false, used, 1000, tag end
+    if rest > 0 and rest < 2^23 - 1e5 then return false, used, 1000, tag end
     call('DEL', key)
   end
-  return true, 0, 0, (1e5 + (ARGV[1] + serial) % 9e5) * 1e9 + (time or read_time()) % 1e9
+  return true, 0, 0, (1e4 + (ARGV[1] + serial) % 9e4) * 1e7 + (time or read_time()) % 2^23
 end
 
 local function charge(key, claim, used, left, tag)
-  local count, window = used + claim.cost, claim.window
-  if left == 0 then
-    local unit, scale = 'EX', 1e6
-    if window % scale ~= 0 then unit, scale = 'PX', 1e3 end
-    call('SET', key, format('%d%d', count, tag), 'NX', unit, format('%d', window / scale))
-  elseif claim.cost == 1 and used > 0 and used < 9000 then -- a 64-bit integer, so no string need be built
-    call('INCRBY', key, '1000000000000000')
+  local value, window = format('%d%d', used + claim.cost, tag), claim.window
+  if left > 0 then
+    call('SET', key, value, 'KEEPTTL')
+  elseif window % 1e6 == 0 then
+    call('SET', key, value, 'NX', 'EX', format('%d', window / 1e6))
   else
-    call('SET', key, format('%d%d', count, tag), 'KEEPTTL')
+    call('SET', key, value, 'NX', 'PX', format('%d', window / 1e3))
   end
 end
 `
 
-const fixedRefundLua = `
-local function refund(key, claim, _, _, tag)
-  local value = try('GET', key) or ''
-  if value.err then return foreign(value) end
-  local count = string.match(value, format('^(%%d+)%d$', tag))
-  if count then call('SET', key, format('%d%d', math.max(count - claim.cost, 0), tag), 'KEEPTTL') end
+// A tag that came from INCRBY is near the true one, as Lua's numbers have 53 bits.
+const fixedRefundLua = fixedLua + `
+local function refund(key, claim, _, _, seen_tag)
+  local used, tag = parse(try('GET', key) or '')
+  if not used or math.abs(tag - seen_tag) > 2048 then return end
+  local count = used - claim.cost
+  call('SET', key, count > 0 and format('%d%d', count, tag) or format('%d', tag), 'KEEPTTL')
 end
 `
 
