@@ -49,7 +49,7 @@ func (c *ipConfig) key(r *http.Request) (string, error) {
 	case client.IsValid() && c.proxies.Contains(client):
 		client = c.forwarded(client, r.Header)
 	case client.IsValid():
-		if !c.trustsAny() && len(r.Header[forwardedFor]) > 0 && clientip.IsInternal(client) {
+		if !c.trustsAny() && len(r.Header[forwardedFor]) > 0 && client.IsInternal() {
 			c.warning.Do(func() {
 				slog.Warn("ratelimit: a private peer sends X-Forwarded-For, so all its clients share one quota; "+
 					"if it is your proxy, pass its network to ByIP(TrustProxies(...))", "peer", client.String())
@@ -64,11 +64,11 @@ func (c *ipConfig) key(r *http.Request) (string, error) {
 			return "", errors.New("ratelimit: ByIP: the proxy on the Unix socket sent no readable client address")
 		}
 	}
-	return clientip.Group(client, c.ipv6Bits), nil
+	return client.Group(c.ipv6Bits), nil
 }
 
 // forwarded returns the client that a trusted peer names, or else that peer.
-func (c *ipConfig) forwarded(peer netip.Addr, h http.Header) netip.Addr {
+func (c *ipConfig) forwarded(peer clientip.Addr, h http.Header) clientip.Addr {
 	if c.header == "" {
 		return c.proxies.Walk(peer, h[forwardedFor])
 	}

@@ -27,7 +27,7 @@ func (l *limiter) decideInMemory(id string, outcomes []outcome, charging bool) (
 	entries := buf[:0]
 	for i := range outcomes {
 		c := &unused
-		e := row.Get(id, l.rules[i].scope, now)
+		e := row.Get(l.rules[i].scope, now)
 		if e != nil {
 			c, from.id = &e.Value.counter, e.ID()
 		}
@@ -40,7 +40,7 @@ func (l *limiter) decideInMemory(id string, outcomes []outcome, charging bool) (
 		for i, e := range entries {
 			o := &outcomes[i]
 			if e == nil {
-				e = row.Add(id, l.rules[i].scope, now, now+o.claim.window)
+				e = row.Put(id, l.rules[i].scope, now, now+o.claim.window)
 				e.Value.tag = s.lastTag.Add(1)
 				o.seen.tag, from.id = e.Value.tag, e.ID()
 			}
@@ -66,7 +66,7 @@ func (l *limiter) refundInMemory(id string, outcomes []outcome) {
 	now := l.store.now()
 	defer row.Unlock(now)
 	for i, o := range outcomes {
-		if e := row.Get(id, l.rules[i].scope, now); e != nil && e.Value.tag == o.seen.tag {
+		if e := row.Get(l.rules[i].scope, now); e != nil && e.Value.tag == o.seen.tag {
 			l.program.refund(&e.Value.counter, o.claim, o.seen, now)
 			save(row, e)
 		}
@@ -78,7 +78,7 @@ func (l *limiter) resetInMemory(id string) (found bool) {
 	now := l.store.now()
 	defer row.Unlock(now)
 	for _, r := range l.rules {
-		if e := row.Get(id, r.scope, now); e != nil {
+		if e := row.Get(r.scope, now); e != nil {
 			row.Delete(e)
 			found = true
 		}

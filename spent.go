@@ -44,7 +44,7 @@ func (l *limiter) noteSpent(id string, n int, outcomes []outcome, asked int64) {
 	row := s.local.Lock(id)
 	now := s.now()
 	defer row.Unlock(now)
-	e := row.Get(id, l.spentScope, now)
+	e := row.Get(l.spentScope, now)
 	switch {
 	case e != nil && asked < e.Value.spent.heard && (lasts == 0 || e.Value.spent.rates == nil):
 		// Answers to calls that overlap can arrive in any order.
@@ -60,7 +60,7 @@ func (l *limiter) noteSpent(id string, n int, outcomes []outcome, asked int64) {
 }
 
 func (l *limiter) putSpent(row table.Row[record], id string, now, expires int64, spent *spentKey) {
-	e := row.Add(id, l.spentScope, now, expires)
+	e := row.Put(id, l.spentScope, now, expires)
 	e.Value.spent = spent
 	row.Update(e, expires, spentBytes*(1+len(spent.quotas)))
 }
@@ -83,7 +83,7 @@ func (l *limiter) cachedRefusal(id string, n int, outcomes []outcome, now int64)
 	}
 	row := s.local.Lock(id)
 	defer row.Unlock(now)
-	e := row.Get(id, l.spentScope, now)
+	e := row.Get(l.spentScope, now)
 	if e == nil {
 		return source{}, false
 	}
@@ -103,7 +103,7 @@ func (l *limiter) stillSpent(id string, n int, outcomes []outcome) bool {
 	row := l.store.local.Lock(id)
 	now := l.store.now()
 	defer row.Unlock(now)
-	e := row.Get(id, l.spentScope, now)
+	e := row.Get(l.spentScope, now)
 	return n > 0 && e != nil && e.Value.spent.refuses(l.rates, n, outcomes, now)
 }
 

@@ -7,35 +7,35 @@ import (
 	"strings"
 )
 
-// Parse reads an address with or without a port, brackets or a zone. It drops
-// the zone and unmaps an IPv4-mapped address. The result is invalid if text is
-// no address.
-func Parse(text string) netip.Addr {
-	text = strings.Trim(text, " \t")
-	host, port := text, ""
+// An Addr is an address without a zone, and never IPv4-mapped.
+type Addr struct {
+	netip.Addr
+	text string // as it was written
+}
+
+// Parse reads an address with or without a port, brackets or a zone. The result
+// is invalid if text is no address.
+func Parse(text string) Addr {
+	host := text
 	if inner, bracketed := strings.CutPrefix(text, "["); bracketed {
-		var closed bool
-		if host, port, closed = strings.Cut(inner, "]"); !closed {
-			return netip.Addr{}
+		before, port, closed := strings.Cut(inner, "]")
+		if host = before; !closed || port != "" && port[0] != ':' {
+			return Addr{}
 		}
-	} else if strings.Count(text, ":") == 1 {
-		colon := strings.IndexByte(text, ':')
-		host, port = text[:colon], text[colon:]
-	}
-	if port != "" && port[0] != ':' {
-		return netip.Addr{}
+	} else if before, after, _ := strings.Cut(text, ":"); !strings.Contains(after, ":") {
+		host = before
 	}
 	// A zone is cut before parsing, because netip would intern it.
 	host, _, _ = strings.Cut(host, "%")
 	addr, _ := netip.ParseAddr(host)
-	return addr.Unmap()
+	return Addr{addr.Unmap(), host}
 }
 
 var sharedSpace = netip.MustParsePrefix("100.64.0.0/10") // RFC 6598; clouds use it inside
 
-// IsInternal reports whether addr can't be a client on the internet.
-func IsInternal(addr netip.Addr) bool {
-	return addr.IsPrivate() || addr.IsLoopback() || addr.IsLinkLocalUnicast() || sharedSpace.Contains(addr)
+// IsInternal reports whether a can't be a client on the internet.
+func (a Addr) IsInternal() bool {
+	return a.IsPrivate() || a.IsLoopback() || a.IsLinkLocalUnicast() || sharedSpace.Contains(a.Addr)
 }
 
 // Proxies is the networks whose word is taken on who their client is.
@@ -51,15 +51,15 @@ func (p Proxies) Add(prefix netip.Prefix) Proxies {
 }
 
 // Contains reports whether addr is one of the proxies.
-func (p Proxies) Contains(addr netip.Addr) bool {
-	return slices.ContainsFunc(p, func(prefix netip.Prefix) bool { return prefix.Contains(addr) })
+func (p Proxies) Contains(addr Addr) bool {
+	return slices.ContainsFunc(p, func(prefix netip.Prefix) bool { return prefix.Contains(addr.Addr) })
 }
 
 // Walk reads the lines of an X-Forwarded-For header that a trusted peer sent,
 // from the right, and returns the first address that is not a proxy. Nothing to
 // the left of an unreadable entry is believed: there, as at the end of the list,
 // the last proxy stands for the client.
-func (p Proxies) Walk(peer netip.Addr, lines []string) netip.Addr {
+func (p Proxies) Walk(peer Addr, lines []string) Addr {
 	for _, line := range slices.Backward(lines) {
 		for line != "" {
 			comma := strings.LastIndexByte(line, ',')
@@ -80,11 +80,15 @@ func (p Proxies) Walk(peer netip.Addr, lines []string) netip.Addr {
 	return peer
 }
 
-// Group returns the name under which addr is counted: an IPv4 address, or the
-// IPv6 network of the given prefix length.
-func Group(addr netip.Addr, ipv6Bits int) string {
+// Group returns the name under which a is counted: an IPv4 address, or the IPv6
+// network of the given prefix length.
+func (a Addr) Group(ipv6Bits int) string {
+	if !strings.Contains(a.text, ":") {
+		return a.text // netip reads only one spelling of an IPv4 address
+	}
 	var buf [len("ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff/128")]byte
-	if addr = carriedIPv4(addr); addr.Is4() || ipv6Bits == addr.BitLen() {
+	addr := carriedIPv4(a.Addr)
+	if addr.Is4() || ipv6Bits == addr.BitLen() {
 		return string(addr.AppendTo(buf[:0]))
 	}
 	return string(netip.PrefixFrom(addr, ipv6Bits).Masked().AppendTo(buf[:0]))

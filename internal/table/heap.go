@@ -10,18 +10,18 @@ const (
 	byTouch
 )
 
-// A rank is an entry's place in a heap, and the value that put it there.
-type rank struct {
+// A rank is an entry in a heap, with the value that put it there.
+type rank[V any] struct {
 	value int64
-	index int
+	entry *Entry[V]
 }
 
 // A lazyHeap finds the entry with the least value of one field. That field may
 // grow without the heap being told, which keeps heap work off the path of a
 // lookup: a stale entry is moved when it comes to the top.
 type lazyHeap[V any] struct {
-	order   order
-	entries []*Entry[V]
+	order order
+	ranks []rank[V]
 }
 
 func (h *lazyHeap[V]) value(e *Entry[V]) int64 {
@@ -32,45 +32,45 @@ func (h *lazyHeap[V]) value(e *Entry[V]) int64 {
 }
 
 func (h *lazyHeap[V]) first() *Entry[V] {
-	for {
-		e := h.entries[0]
-		if e.ranks[h.order].value == h.value(e) {
-			return e
-		}
-		h.fix(e)
+	for h.ranks[0].value != h.value(h.ranks[0].entry) {
+		h.fix(h.ranks[0].entry)
 	}
+	return h.ranks[0].entry
 }
 
-func (h *lazyHeap[V]) add(e *Entry[V]) {
-	e.ranks[h.order] = rank{h.value(e), len(h.entries)}
-	heap.Push(h, e)
-}
+func (h *lazyHeap[V]) add(e *Entry[V])    { heap.Push(h, e) }
+func (h *lazyHeap[V]) remove(e *Entry[V]) { heap.Remove(h, int(e.places[h.order])) }
 
 func (h *lazyHeap[V]) fix(e *Entry[V]) {
-	e.ranks[h.order].value = h.value(e)
-	heap.Fix(h, e.ranks[h.order].index)
+	place := int(e.places[h.order])
+	h.ranks[place].value = h.value(e)
+	heap.Fix(h, place)
 }
 
-func (h *lazyHeap[V]) remove(e *Entry[V]) { heap.Remove(h, e.ranks[h.order].index) }
+func (h *lazyHeap[V]) set(place int, r rank[V]) {
+	h.ranks[place], r.entry.places[h.order] = r, int32(place) //nolint:gosec // 2^31 entries would take 30 TB.
+}
 
 // The rest is heap.Interface.
 
-func (h *lazyHeap[V]) Len() int { return len(h.entries) }
-
-func (h *lazyHeap[V]) Less(i, j int) bool {
-	return h.entries[i].ranks[h.order].value < h.entries[j].ranks[h.order].value
-}
+func (h *lazyHeap[V]) Len() int           { return len(h.ranks) }
+func (h *lazyHeap[V]) Less(i, j int) bool { return h.ranks[i].value < h.ranks[j].value }
 
 func (h *lazyHeap[V]) Swap(i, j int) {
-	h.entries[i], h.entries[j] = h.entries[j], h.entries[i]
-	h.entries[i].ranks[h.order].index, h.entries[j].ranks[h.order].index = i, j
+	a, b := h.ranks[i], h.ranks[j]
+	h.set(i, b)
+	h.set(j, a)
 }
 
-func (h *lazyHeap[V]) Push(e any) { h.entries = append(h.entries, e.(*Entry[V])) }
+func (h *lazyHeap[V]) Push(entry any) {
+	e := entry.(*Entry[V])
+	h.ranks = append(h.ranks, rank[V]{})
+	h.set(len(h.ranks)-1, rank[V]{h.value(e), e})
+}
 
 func (h *lazyHeap[V]) Pop() any {
-	last := len(h.entries) - 1
-	h.entries[last] = nil
-	h.entries = h.entries[:last]
+	last := len(h.ranks) - 1
+	h.ranks[last] = rank[V]{}
+	h.ranks = h.ranks[:last]
 	return nil
 }

@@ -2,6 +2,9 @@
 //
 // Lapsed entries go first, then those that have been idle longest. All work is
 // done by the calls that add entries, so a table runs no goroutine.
+//
+// An entry is known by a 64-bit hash under a seed that is secret to the process.
+// A new key meets one of a million others less than once in 10^13 times.
 package table
 
 import (
@@ -18,31 +21,30 @@ const (
 	// A small table has few shards, because idleness is compared within one.
 	minShardBytes = 1 << 20
 
-	// indexBytes is an entry's share of the map and of both heaps, at their emptiest.
-	indexBytes = 128
+	// overheadBytes covers an entry's places in the index and both heaps, at their
+	// emptiest, and the rounding of its allocations.
+	overheadBytes = 96
 )
 
 var seed = maphash.MakeSeed()
 
 // A Scope tells apart the entries of one ID.
-type Scope struct {
-	name string
-	hash uint64
-}
+type Scope uint64
 
 // NewScope returns the scope of that name.
-func NewScope(name string) Scope { return Scope{name, maphash.String(seed, name)} }
+func NewScope(name string) Scope { return Scope(maphash.String(seed, name)) }
 
 // An Entry holds a value until it expires. Times are in the caller's own unit.
 type Entry[V any] struct {
-	Value V
+	hash    uint64
+	next    *Entry[V] // in the same chain
+	expires int64
+	touched int64
+	id      string
+	bytes   int
+	places  [2]int32 // in the shard's two heaps
 
-	expires   int64
-	id, scope string
-	touched   int64
-	hash      uint64
-	bytes     int
-	ranks     [2]rank // in the shard's two heaps
+	Value V
 }
 
 // ID returns the table's own copy of the entry's ID.
@@ -60,11 +62,11 @@ type Table[V any] struct {
 type shard[V any] struct {
 	mu       sync.Mutex
 	clock    int64 // counts touches
-	entries  map[uint64]*Entry[V]
+	index    index[V]
 	bytes    int64
 	byExpiry lazyHeap[V]
 	byTouch  lazyHeap[V]
-	_        [32]byte // fills two cache lines
+	_        [16]byte // fills two cache lines
 }
 
 // New returns a table that holds about maxBytes.
@@ -76,10 +78,10 @@ func New[V any](maxBytes int) *Table[V] {
 	t := &Table[V]{
 		shards:     make([]shard[V], shards),
 		maxBytes:   int64(maxBytes),
-		entryBytes: int(reflect.TypeFor[Entry[V]]().Size()) + indexBytes,
+		entryBytes: int(reflect.TypeFor[Entry[V]]().Size()) + overheadBytes,
 	}
 	for i := range t.shards {
-		t.shards[i].entries = make(map[uint64]*Entry[V])
+		t.shards[i].index = make(index[V], 1)
 		t.shards[i].byTouch.order = byTouch
 	}
 	return t
@@ -88,8 +90,7 @@ func New[V any](maxBytes int) *Table[V] {
 // Empty reports whether the table has no entries, without taking a lock.
 func (t *Table[V]) Empty() bool { return t.bytes.Load() == 0 }
 
-// A Row is all the entries of one ID, locked together. Its methods take the ID
-// again, so that an ID on the caller's stack can stay there.
+// A Row is all the entries of one ID, locked together.
 type Row[V any] struct {
 	table *Table[V]
 	shard *shard[V]
@@ -99,10 +100,12 @@ type Row[V any] struct {
 // Lock locks the row of id.
 func (t *Table[V]) Lock(id string) Row[V] {
 	hash := maphash.String(seed, id)
-	s := &t.shards[hash&uint64(len(t.shards)-1)]
+	s := t.shardOf(hash)
 	s.mu.Lock()
 	return Row[V]{t, s, hash}
 }
+
+func (t *Table[V]) shardOf(hash uint64) *shard[V] { return &t.shards[hash&uint64(len(t.shards)-1)] }
 
 // Unlock unlocks the row and brings the table back within its bound.
 func (r Row[V]) Unlock(now int64) {
@@ -112,10 +115,10 @@ func (r Row[V]) Unlock(now int64) {
 	}
 }
 
-// Get returns the live entry of id in scope, or nil, and counts it as in use.
-func (r Row[V]) Get(id string, scope Scope, now int64) *Entry[V] {
-	e := r.shard.entries[r.hash^scope.hash]
-	if e == nil || e.expires <= now || e.id != id || e.scope != scope.name {
+// Get returns the row's live entry in scope, or nil, and counts it as in use.
+func (r Row[V]) Get(scope Scope, now int64) *Entry[V] {
+	e := *r.shard.index.link(r.hash ^ uint64(scope))
+	if e == nil || e.expires <= now {
 		return nil
 	}
 	r.shard.clock++
@@ -123,29 +126,27 @@ func (r Row[V]) Get(id string, scope Scope, now int64) *Entry[V] {
 	return e
 }
 
-// Add returns a live entry of id in scope that holds the zero value.
-func (r Row[V]) Add(id string, scope Scope, now, expires int64) *Entry[V] {
-	s, hash := r.shard, r.hash^scope.hash
+// Put returns the row's entry in scope, holding the zero value. It takes the
+// row's ID again, so that an ID on the caller's stack can stay there.
+func (r Row[V]) Put(id string, scope Scope, now, expires int64) *Entry[V] {
+	s, hash := r.shard, r.hash^uint64(scope)
 	s.clock++
-	if e := s.entries[hash]; e != nil {
-		if e.id == id && e.scope == scope.name {
-			var zero V
-			e.Value, e.touched = zero, s.clock
-			r.Update(e, expires, 0)
-			return e
+	e := *s.index.link(hash)
+	if e != nil {
+		var zero V
+		e.Value, e.touched = zero, s.clock
+	} else {
+		// Dropping two for each one added lets a table shrink after a flood.
+		for range 2 {
+			if lapsed := s.lapsed(now); lapsed != nil {
+				r.Delete(lapsed)
+			}
 		}
-		r.Delete(e)
+		e = &Entry[V]{hash: hash, expires: expires, touched: s.clock, id: strings.Clone(id)}
+		s.index.add(e, s.len())
+		s.byExpiry.add(e)
+		s.byTouch.add(e)
 	}
-	// Dropping two for each one added lets a table shrink after a flood.
-	for range 2 {
-		if lapsed := s.lapsed(now); lapsed != nil {
-			r.Delete(lapsed)
-		}
-	}
-	e := &Entry[V]{expires: expires, id: strings.Clone(id), scope: scope.name, touched: s.clock, hash: hash}
-	s.entries[hash] = e
-	s.byExpiry.add(e)
-	s.byTouch.add(e)
 	r.Update(e, expires, 0)
 	return e
 }
@@ -157,12 +158,12 @@ func (r Row[V]) Update(e *Entry[V], expires int64, valueBytes int) {
 	if sooner {
 		r.shard.byExpiry.fix(e)
 	}
-	r.resize(e, r.table.entryBytes+len(e.id)+len(e.scope)+valueBytes)
+	r.resize(e, r.table.entryBytes+len(e.id)+valueBytes)
 }
 
 // Delete removes e.
 func (r Row[V]) Delete(e *Entry[V]) {
-	delete(r.shard.entries, e.hash)
+	*r.shard.index.link(e.hash) = e.next
 	r.shard.byExpiry.remove(e)
 	r.shard.byTouch.remove(e)
 	r.resize(e, 0)
@@ -176,8 +177,10 @@ func (r Row[V]) resize(e *Entry[V], bytes int) {
 	}
 }
 
+func (s *shard[V]) len() int { return s.byTouch.Len() }
+
 func (s *shard[V]) lapsed(now int64) *Entry[V] {
-	if len(s.entries) > 0 {
+	if s.len() > 0 {
 		if e := s.byExpiry.first(); e.expires <= now {
 			return e
 		}
@@ -190,11 +193,11 @@ func (s *shard[V]) lapsed(now int64) *Entry[V] {
 // forgetting it would leave its key unlimited.
 func (t *Table[V]) shrink(hash uint64, now int64) {
 	count := uint64(len(t.shards))
-	share := t.maxBytes / int64(count)
+	share := t.maxBytes / int64(len(t.shards))
 	for i := uint64(0); i < count && t.bytes.Load() > t.maxBytes; i++ {
-		s := &t.shards[(hash+i)&(count-1)]
+		s := t.shardOf(hash + i)
 		s.mu.Lock()
-		for s.bytes > share && len(s.entries) > 1 && t.bytes.Load() > t.maxBytes {
+		for s.bytes > share && s.len() > 1 && t.bytes.Load() > t.maxBytes {
 			victim := s.lapsed(now)
 			if victim == nil {
 				victim = s.byTouch.first()
