@@ -46,11 +46,15 @@ const fixedDecideLua = fixedLua + `
 -- then be undone. So only a batch does it, and only until its first refusal.
 local eager = KEYS[2]
 
+local function step(claim)
+  claim.step = format('%d000000000000', claim.cost)
+  return claim.step
+end
+
 local function read(key, claim, serial)
   local left, window = call('PTTL', key) * 1000, claim.window
   if eager and claim.sole and left > 0 and left <= window then
-    claim.step = claim.step or format('%d000000000000', claim.cost)
-    local sum = try('INCRBY', key, claim.step)
+    local sum = try('INCRBY', key, claim.step or step(claim))
     if type(sum) == 'number' then
       local tag = sum % 1e12
       local count = (sum - tag) / 1e12 + 0.5
@@ -82,13 +86,15 @@ local function read(key, claim, serial)
 end
 
 local function charge(key, claim, used, left, tag)
-  local value, window = format('%d%d', used + claim.cost, tag), claim.window
-  if left > 0 then
-    call('SET', key, value, 'KEEPTTL')
-  elseif window % 1e6 == 0 then
-    call('SET', key, value, 'NX', 'EX', format('%d', window / 1e6))
+  local count, window = used + claim.cost, claim.window
+  if left == 0 then
+    local unit, scale = 'EX', 1e6
+    if window % scale ~= 0 then unit, scale = 'PX', 1e3 end
+    call('SET', key, format('%d%d', count, tag), 'NX', unit, format('%d', window / scale))
+  elseif count < 9e6 then
+    call('INCRBY', key, claim.step or step(claim))
   else
-    call('SET', key, value, 'NX', 'PX', format('%d', window / 1e3))
+    call('SET', key, format('%d%d', count, tag), 'KEEPTTL')
   end
 end
 `

@@ -59,6 +59,9 @@ func (w workload) turn(who contender, s setup, servers nodes, duration time.Dura
 		caller = func() decide { return direct }
 	}
 	visit(s.keys, caller)
+	if w.refused { // the first visit may have been admitted
+		visit(s.keys, caller)
+	}
 
 	runtime.GC()
 	var before, after runtime.MemStats

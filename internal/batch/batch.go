@@ -8,6 +8,7 @@ package batch
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -42,6 +43,7 @@ type Line[T any] struct {
 	mu        sync.Mutex
 	queued    []*batch[T] // oldest first
 	flying    []*batch[T] // in the order sent
+	starting  int         // senders that have yet to take a batch
 	lastHeard time.Time
 	roundTrip time.Duration // close to the shortest of late
 	watching  bool          // the watchdog timer is set
@@ -67,7 +69,7 @@ func (l *Line[T]) Do(ctx context.Context, item *T, weight int) error {
 	position := len(b.items)
 	b.items = append(b.items, item)
 	b.weight += weight
-	l.launchAll()
+	l.startSenders()
 	l.mu.Unlock()
 
 	if ctx.Done() == nil {
@@ -98,17 +100,35 @@ func (l *Line[T]) batchWithRoom(weight int) *batch[T] {
 	return b
 }
 
-// launchAll starts a sender for each batch that may leave.
-func (l *Line[T]) launchAll() {
-	for ctx, b := l.launch(); b != nil; ctx, b = l.launch() {
-		go l.fly(ctx, b)
+// startSenders starts a sender for each batch that may leave and has none.
+func (l *Line[T]) startSenders() {
+	room := min(max(int(l.roundTrip/spacing), minFlights), maxFlights)
+	for l.starting < len(l.queued) && l.starting+len(l.flying) < room {
+		l.starting++
+		go l.fly(len(l.flying) > 0)
 	}
 }
 
-// launch takes the oldest batch from the queue, if the line has room for it.
+// fly sends the oldest batch.
+func (l *Line[T]) fly(busy bool) {
+	if busy {
+		runtime.Gosched() // callers that are ready to run join this batch
+	}
+	ctx, b := l.launch()
+	if b == nil {
+		return
+	}
+	var err error
+	if items := slices.DeleteFunc(b.items, func(item *T) bool { return item == nil }); len(items) > 0 {
+		err = l.Send(ctx, items, l.heardFunc(b))
+	}
+	l.land(b, err)
+}
+
 func (l *Line[T]) launch() (context.Context, *batch[T]) {
-	room := min(max(int(l.roundTrip/spacing), minFlights), maxFlights)
-	if len(l.queued) == 0 || len(l.flying) >= room {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.starting--; len(l.queued) == 0 {
 		return nil, nil
 	}
 	b := l.queued[0]
@@ -124,17 +144,6 @@ func (l *Line[T]) launch() (context.Context, *batch[T]) {
 		time.AfterFunc(l.Timeout, l.watch)
 	}
 	return ctx, b
-}
-
-// fly sends b, and then further batches while any are waiting.
-func (l *Line[T]) fly(ctx context.Context, b *batch[T]) {
-	for b != nil {
-		var err error
-		if items := slices.DeleteFunc(b.items, func(item *T) bool { return item == nil }); len(items) > 0 {
-			err = l.Send(ctx, items, l.heardFunc(b))
-		}
-		ctx, b = l.land(b, err)
-	}
 }
 
 func (l *Line[T]) heardFunc(b *batch[T]) func() {
@@ -158,13 +167,13 @@ func (l *Line[T]) heard(b *batch[T]) int {
 	return position
 }
 
-// land answers the callers of b, and returns the batch to send next, if any.
-func (l *Line[T]) land(b *batch[T], err error) (context.Context, *batch[T]) {
+// land answers the callers of b.
+func (l *Line[T]) land(b *batch[T], err error) {
 	l.mu.Lock()
 	position := l.heard(b)
 	if position < 0 {
 		l.mu.Unlock()
-		return nil, nil
+		return
 	}
 	l.flying = slices.Delete(l.flying, position, position+1)
 	var stranded []*batch[T]
@@ -176,8 +185,7 @@ func (l *Line[T]) land(b *batch[T], err error) (context.Context, *batch[T]) {
 		// Creep up slowly: a long trip is more often a full batch than a far server.
 		l.roundTrip += min(took-l.roundTrip, l.roundTrip) / 1024
 	}
-	ctx, next := l.launch()
-	l.launchAll()
+	l.startSenders()
 	l.mu.Unlock()
 
 	if err != nil {
@@ -185,16 +193,20 @@ func (l *Line[T]) land(b *batch[T], err error) (context.Context, *batch[T]) {
 	}
 	finish(err, stranded...)
 	finish(nil, b)
-	return ctx, next
 }
 
 // watch is the line's one watchdog, which is cheaper than a timer for each batch.
 func (l *Line[T]) watch() {
+	// In a process short of CPU a reply may lie unread, which is not the server's
+	// silence. A sender needs a few turns, so see how long one takes to come.
+	fired := time.Now()
+	runtime.Gosched()
 	l.mu.Lock()
 	now := time.Now()
+	patience := l.Timeout + 3*now.Sub(fired)
 	var lost []*batch[T]
 	down := false
-	for len(l.flying) > 0 && now.Sub(l.flying[0].silence) >= l.Timeout {
+	for len(l.flying) > 0 && now.Sub(l.flying[0].silence) >= patience {
 		// If a later batch got through, only this one's connection is stuck.
 		if down = !l.lastHeard.After(l.flying[0].silence); down {
 			lost = slices.Concat(lost, l.flying, l.queued)
@@ -204,9 +216,9 @@ func (l *Line[T]) watch() {
 			l.flying = slices.Delete(l.flying, 0, 1)
 		}
 	}
-	l.launchAll()
+	l.startSenders()
 	if l.watching = len(l.flying) > 0; l.watching {
-		time.AfterFunc(l.Timeout-now.Sub(l.flying[0].silence), l.watch)
+		time.AfterFunc(patience-now.Sub(l.flying[0].silence), l.watch)
 	}
 	l.mu.Unlock()
 
