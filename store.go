@@ -129,7 +129,7 @@ func WithFailMode(mode FailMode) StoreOption { return func(c *storeConfig) { c.f
 
 // WithMaxMemory bounds what the store keeps in process. At the bound it forgets
 // lapsed keys first, then those idle longest. The default is 64 MB, which holds
-// about 200,000 keys.
+// about 250,000 counts.
 func WithMaxMemory(bytes int) StoreOption { return func(c *storeConfig) { c.maxMemory = bytes } }
 
 // WithRefusalCache repeats a refusal in process, so that a flood from one key

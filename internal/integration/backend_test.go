@@ -51,7 +51,7 @@ const (
 
 var algorithms = []algorithm{fixed, sliding, bucket}
 
-func (a algorithm) named(t *testing.T, s *ratelimit.Store, name string, rates ...ratelimit.Rate) client {
+func (a algorithm) build(t testing.TB, s *ratelimit.Store, name string, rates ...ratelimit.Rate) limiter {
 	t.Helper()
 	var l limiter
 	var err error
@@ -64,7 +64,12 @@ func (a algorithm) named(t *testing.T, s *ratelimit.Store, name string, rates ..
 		l, err = ratelimit.NewTokenBucket(s, name, rates...)
 	}
 	require.NoError(t, err)
-	return client{l, t, "alice"}
+	return l
+}
+
+func (a algorithm) named(t *testing.T, s *ratelimit.Store, name string, rates ...ratelimit.Rate) client {
+	t.Helper()
+	return client{a.build(t, s, name, rates...), t, "alice"}
 }
 
 func (a algorithm) on(t *testing.T, s *ratelimit.Store, rates ...ratelimit.Rate) client {

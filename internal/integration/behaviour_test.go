@@ -1,6 +1,8 @@
 package integration
 
 import (
+	"fmt"
+	"sync"
 	"testing"
 	"time"
 
@@ -136,6 +138,34 @@ func TestLargestLimits(t *testing.T) {
 		c.refund(c.admitted(largest-100_000_001, 1))
 		c.admitted(largest-100_000_000, 0)
 		b.near(century, c.refused(1).RetryAfter)
+	})
+}
+
+// In a batch a fixed window is charged another way, through a 64-bit integer.
+func TestFixedWindowsInABatchAtEveryMagnitude(t *testing.T) {
+	redisOnes.run(t, func(t *testing.T, b *backend) {
+		for _, used := range []int{1, 8_990, 5_000_000, 8_999_980, 9_223_350, 1e12} {
+			c := fixed.named(t, b.store, fmt.Sprint(used), per(used+40, day))
+			c.admitted(used, 40)
+			results := make([]ratelimit.Result, 60)
+			var wg sync.WaitGroup
+			for i := range results {
+				wg.Go(func() { results[i], _ = c.Allow(t.Context(), c.key) })
+			}
+			wg.Wait()
+			var left, want []int
+			for i, res := range results {
+				if res.Allowed {
+					left = append(left, res.Remaining)
+				}
+				if i < 40 {
+					want = append(want, i)
+				}
+				c.refund(res)
+			}
+			assert.ElementsMatch(t, want, left)
+			assert.Equal(t, []int{40}, c.remaining())
+		}
 	})
 }
 

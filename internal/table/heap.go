@@ -1,6 +1,9 @@
 package table
 
-import "container/heap"
+import (
+	"container/heap"
+	"slices"
+)
 
 // An order is a field of Entry that a heap sorts by.
 type order int
@@ -71,6 +74,8 @@ func (h *lazyHeap[V]) Push(entry any) {
 func (h *lazyHeap[V]) Pop() any {
 	last := len(h.ranks) - 1
 	h.ranks[last] = rank[V]{}
-	h.ranks = h.ranks[:last]
+	if h.ranks = h.ranks[:last]; cap(h.ranks) > 2*last+64 {
+		h.ranks = slices.Clone(h.ranks)
+	}
 	return nil
 }

@@ -13,16 +13,21 @@ func (x index[V]) link(hash uint64) **Entry[V] {
 	return link
 }
 
-// add adds e to an index that holds count other entries.
-func (x *index[V]) add(e *Entry[V], count int) {
-	if old := *x; 2*count > len(old) {
+// fit resizes the index, if it must, to have 2 to 8 chains for each of count entries.
+func (x *index[V]) fit(count int) {
+	old := *x
+	switch {
+	case 2*count > len(old):
 		*x = make(index[V], 2*len(old))
-		for _, moved := range old {
-			for moved != nil {
-				*x.link(moved.hash) = moved
-				moved.next, moved = nil, moved.next
-			}
+	case 8*count < len(old) && len(old) > 64:
+		*x = make(index[V], len(old)/2)
+	default:
+		return
+	}
+	for _, moved := range old {
+		for moved != nil {
+			*x.link(moved.hash) = moved
+			moved.next, moved = nil, moved.next
 		}
 	}
-	*x.link(e.hash) = e
 }

@@ -23,7 +23,7 @@ const (
 
 	// overheadBytes covers an entry's places in the index and both heaps, at their
 	// emptiest, and the rounding of its allocations.
-	overheadBytes = 96
+	overheadBytes = 128
 )
 
 var seed = maphash.MakeSeed()
@@ -143,7 +143,8 @@ func (r Row[V]) Put(id string, scope Scope, now, expires int64) *Entry[V] {
 			}
 		}
 		e = &Entry[V]{hash: hash, expires: expires, touched: s.clock, id: strings.Clone(id)}
-		s.index.add(e, s.len())
+		s.index.fit(s.len())
+		*s.index.link(hash) = e
 		s.byExpiry.add(e)
 		s.byTouch.add(e)
 	}
@@ -166,6 +167,7 @@ func (r Row[V]) Delete(e *Entry[V]) {
 	*r.shard.index.link(e.hash) = e.next
 	r.shard.byExpiry.remove(e)
 	r.shard.byTouch.remove(e)
+	r.shard.index.fit(r.shard.len())
 	r.resize(e, 0)
 }
 

@@ -1,0 +1,81 @@
+package table
+
+import (
+	"math/rand/v2"
+	"strconv"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+var scope = NewScope("test")
+
+func put(t *Table[int], id string, now, expires int64, valueBytes int) {
+	row := t.Lock(id)
+	defer row.Unlock(now)
+	row.Update(row.Put(id, scope, now, expires), expires, valueBytes)
+}
+
+func has(t *Table[int], id string, now int64) bool {
+	row := t.Lock(id)
+	defer row.Unlock(now)
+	return row.Get(scope, now) != nil
+}
+
+func TestAFloodEvictsIdleEntriesAndKeepsBusyOnes(t *testing.T) {
+	for _, maxBytes := range []int{64 << 10, 8 << 20} {
+		table := New[int](maxBytes)
+		put(table, "busy", 0, 1, 0)
+		put(table, "idle", 0, 1, 0)
+		for i := range 100_000 {
+			put(table, strconv.Itoa(i), 0, 1, 0)
+			require.True(t, has(table, strconv.Itoa(i), 0))
+			require.LessOrEqual(t, table.bytes.Load(), int64(maxBytes))
+			if i%200 == 0 {
+				require.True(t, has(table, "busy", 0))
+			}
+		}
+		assert.False(t, has(table, "idle", 0))
+	}
+}
+
+func TestLapsedEntriesGoBeforeIdleOnes(t *testing.T) {
+	table := New[int](64 << 10)
+	put(table, "idle", 0, 1<<40, 0)
+	for now := range int64(10_000) {
+		id := strconv.FormatInt(now, 10)
+		put(table, id, now, 1<<50, 0)
+		put(table, id, now, now+200, 0)
+	}
+	assert.True(t, has(table, "idle", 10_000))
+}
+
+func TestLargeValuesCountAndAreKept(t *testing.T) {
+	table := New[int](4 << 20)
+	for i := range 50 {
+		put(table, strconv.Itoa(i), 0, 1, 100<<10)
+	}
+	assert.InDelta(t, 4<<20-100<<10, table.bytes.Load(), 100<<10)
+	put(table, "huge", 0, 1, 5<<20)
+	assert.True(t, has(table, "huge", 0))
+}
+
+func TestAgreesWithAMap(t *testing.T) {
+	random, table, model := rand.New(rand.NewPCG(1, 1)), New[int](2<<20), map[string]int64{}
+	for now := range int64(50_000) {
+		id := strconv.Itoa(random.IntN(1000))
+		row := table.Lock(id)
+		e := row.Get(scope, now)
+		require.Equal(t, model[id] > now, e != nil)
+		require.Nil(t, row.Get(NewScope("other"), now))
+		if e != nil && random.IntN(4) == 0 {
+			row.Delete(e)
+			delete(model, id)
+		} else {
+			model[id] = now + random.Int64N(3000)
+			require.Equal(t, id, row.Put(id, scope, now, model[id]).ID())
+		}
+		row.Unlock(now)
+	}
+}

@@ -1,0 +1,257 @@
+package ratelimit_test
+
+import (
+	"bytes"
+	"context"
+	"log/slog"
+	"math"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/alicebob/miniredis/v2"
+	"github.com/alicebob/miniredis/v2/server"
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/ratelimit/ratelimit"
+)
+
+// How each algorithm counts is tested in internal/integration, on every store.
+
+type constructor func(*ratelimit.Store, string, ...ratelimit.Rate) (ratelimit.Limiter, error)
+
+var constructors = map[string]constructor{
+	"fixed":   asConstructor(ratelimit.NewFixedWindow),
+	"sliding": asConstructor(ratelimit.NewSlidingWindow),
+	"bucket":  asConstructor(ratelimit.NewTokenBucket),
+}
+
+func asConstructor[L ratelimit.Limiter](f func(*ratelimit.Store, string, ...ratelimit.Rate) (L, error)) constructor {
+	return func(s *ratelimit.Store, name string, rates ...ratelimit.Rate) (ratelimit.Limiter, error) {
+		return f(s, name, rates...)
+	}
+}
+
+func must[V any](v V, err error) V {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+var per = ratelimit.Per
+
+func miniredisStore(t testing.TB, opts ...ratelimit.StoreOption) (*miniredis.Miniredis, *ratelimit.Store) {
+	m := miniredis.RunT(t)
+	rdb := redis.NewClient(&redis.Options{Addr: m.Addr()})
+	t.Cleanup(func() { assert.NoError(t, rdb.Close(), "the store must not close it") })
+	return m, ratelimit.NewRedisStore(rdb, append(opts, ratelimit.WithTimeout(time.Minute))...)
+}
+
+func allow(t testing.TB, l ratelimit.Limiter, key string) ratelimit.Result {
+	t.Helper()
+	res, err := l.AllowN(t.Context(), key, 1)
+	require.NoError(t, err)
+	return res
+}
+
+// captureLog collects what goes to the default logger.
+func captureLog(t *testing.T) *bytes.Buffer {
+	log, old := new(bytes.Buffer), slog.Default()
+	slog.SetDefault(slog.New(slog.NewTextHandler(log, nil)))
+	t.Cleanup(func() { slog.SetDefault(old) })
+	return log
+}
+
+func TestBadConfigurationIsQuoted(t *testing.T) {
+	type rates = []ratelimit.Rate
+	with := ratelimit.NewMemoryStore
+	store, good := with(), rates{per(1, time.Second)}
+	for _, c := range []struct {
+		store *ratelimit.Store
+		name  string
+		rates rates
+		want  string
+	}{
+		{store, "a", rates{per(1, 10)}, "the window is 10ns, and must be from 1ms"},
+		{store, "a", rates{per(1, -time.Second)}, "the window is -1s"},
+		{store, "a", rates{per(1, math.MaxInt64)}, "to 36500d"},
+		{store, "a", rates{per(0, time.Second)}, "the limit is 0, and must be from 1"},
+		{store, "a", rates{per(math.MaxInt, time.Second)}, "the limit is 9223372036854775807"},
+		{store, "a", nil, "at least one rate"},
+		{store, "a", rates{per(1, time.Second), per(2, time.Second-1)}, `"2/999.999999ms": another rate has the same window`},
+		{store, "", good, `"": the name must be 1 to 128 printable ASCII`},
+		{store, " ", good, `" ": the name`},
+		{store, "a\nb", good, `"a\nb": the name`},
+		{store, "é", good, `"é": the name`},
+		{store, strings.Repeat("x", 1<<20), good, "the name must be"},
+		{nil, "a", good, "the store is nil"},
+		{new(ratelimit.Store), "a", good, "NewRedisStore or NewMemoryStore"},
+		{ratelimit.NewRedisStore(nil), "a", good, "client is nil"},
+		{ratelimit.NewRedisStore((*redis.Client)(nil)), "a", good, "client is nil"},
+		{with(ratelimit.WithPrefix("{app}:")), "a", good, `WithPrefix("{app}:"): a prefix has at most 128 bytes and no braces`},
+		{with(ratelimit.WithTimeout(500)), "a", good, "WithTimeout(500ns)"},
+		{with(ratelimit.WithFailMode(7)), "a", good, "WithFailMode(7)"},
+		{with(ratelimit.WithMaxMemory(64)), "a", good, "WithMaxMemory(64)"},
+		{with(ratelimit.WithRefusalCache(-time.Second)), "a", good, "WithRefusalCache(-1s)"},
+	} {
+		for _, build := range constructors {
+			_, err := build(c.store, c.name, c.rates...)
+			require.ErrorContains(t, err, c.want)
+			assert.Less(t, len(err.Error()), 400)
+		}
+	}
+
+	_, err := ratelimit.NewSlidingWindow(store, "a", per(100_001, time.Hour))
+	require.ErrorContains(t, err, `"100001/1h"`)
+	require.ErrorContains(t, err, "NewFixedWindow or NewTokenBucket")
+	_, err = ratelimit.NewTokenBucket(store, "a", per(2_000_000_000, time.Second))
+	require.ErrorContains(t, err, `"2000000000/1s": a token bucket refills at most`)
+}
+
+func TestConstructorsDoNoIO(t *testing.T) {
+	m, store := miniredisStore(t)
+	for _, build := range constructors {
+		must(build(store, "api", per(1, time.Second)))
+	}
+	assert.Zero(t, m.TotalConnectionCount())
+}
+
+func TestCallsThatCannotBeDecided(t *testing.T) {
+	l := must(ratelimit.NewFixedWindow(ratelimit.NewMemoryStore(), "api", per(1, time.Hour)))
+	_, err := l.Allow(t.Context(), "")
+	require.ErrorIs(t, err, ratelimit.ErrNoKey)
+
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, err = l.Allow(cancelled, "a")
+	require.ErrorIs(t, err, context.Canceled)
+
+	res := allow(t, l, "a")
+	require.True(t, res.Allowed)
+	require.ErrorIs(t, res.Refund(cancelled), context.Canceled)
+	require.NoError(t, res.Refund(t.Context()), "a refund that never left is not used up")
+	assert.True(t, allow(t, l, "a").Allowed)
+}
+
+func TestKeyIDs(t *testing.T) {
+	m, store := miniredisStore(t)
+	l := must(ratelimit.NewFixedWindow(store, "api", per(1, time.Hour)))
+	for _, key := range []string{"203.0.113.7", "2001:db8::1", "2001:db8::/64", "10.0.0.0/8", "7", "99999"} {
+		assert.Equal(t, key, allow(t, l, key).KeyID)
+	}
+	for _, key := range []string{"100000", "abc", "-1", "1.2", "1/2", "fe80::1%eth0", "+15551234567", "{a}", "a\r\nb", strings.Repeat("x", 1<<20)} {
+		res := allow(t, l, key)
+		assert.True(t, res.Allowed)
+		assert.Regexp(t, `^h_[\w-]{20}$`, res.KeyID)
+	}
+	for _, key := range m.Keys() {
+		assert.Less(t, len(key), 50)
+	}
+}
+
+// Counts that one release has stored must be honoured by every later one.
+func TestStoredFormat(t *testing.T) {
+	const stem = "rate-limit:{h_K9gGyX8OAK8aH8Myj6dj}:api:"
+	now := time.Unix(1_800_000_123, 0)
+	written := map[string]string{
+		"fixed":   `^1[1-9]\d{4}7165120$`,
+		"bucket":  `^[1-9]\d{4}00000131571428:4/7$`,
+		"sliding": `^1800000123000000:\d+$`,
+	}
+	for name, build := range constructors {
+		m, store := miniredisStore(t)
+		m.SetTime(now)
+		key := stem + name[:1] + ":1m"
+		l := must(build(store, "api", per(7, time.Minute)))
+		allow(t, l, "alice")
+		require.Equal(t, []string{key}, m.Keys())
+		value, _ := m.Get(key)
+		if name == "sliding" {
+			value = must(m.ZMembers(key))[0]
+			assert.InDelta(t, 1800000123000000, must(m.ZScore(key, value)), 0)
+		}
+		assert.Regexp(t, written[name], value)
+
+		// Three of seven are used.
+		m.FlushAll()
+		switch name {
+		case "fixed":
+			require.NoError(t, m.Set(key, "3123457165120"))
+			m.SetTTL(key, time.Minute)
+		case "bucket":
+			require.NoError(t, m.Set(key, "1234500000148714285:5/7"))
+			m.SetTTL(key, 25715*time.Millisecond)
+		case "sliding":
+			for _, serial := range []string{"1", "2", "3"} {
+				must(m.ZAdd(key, 1800000123000000, "1800000123000000:"+serial))
+			}
+			m.SetTTL(key, time.Minute)
+		}
+		assert.Equal(t, 3, allow(t, l, "alice").Remaining, name)
+	}
+
+	m, store := miniredisStore(t, ratelimit.WithPrefix("app/"))
+	day := 24 * time.Hour
+	allow(t, must(ratelimit.NewFixedWindow(store, "api", per(1, time.Second/3), per(1, 90*time.Minute), per(1, day), per(1, 7*day))), "::1")
+	assert.Equal(t, []string{"app/{::1}:api:f:1h30m", "app/{::1}:api:f:24h", "app/{::1}:api:f:334ms", "app/{::1}:api:f:7d"}, m.Keys())
+}
+
+func TestAFixedWindowOpensWithSetNXAndALoneRefusalWritesNothing(t *testing.T) {
+	m, store := miniredisStore(t)
+	var writes [][]string
+	m.Server().SetPreHook(func(_ *server.Peer, command string, args ...string) bool {
+		if slices.Contains([]string{"SET", "INCRBY", "DECRBY", "PEXPIRE"}, command) {
+			writes = append(writes, args[min(2, len(args)):])
+		}
+		return false
+	})
+	for _, window := range []time.Duration{10 * time.Second, 9500 * time.Millisecond} {
+		l := must(ratelimit.NewFixedWindow(store, "api", per(1, window)))
+		assert.True(t, allow(t, l, "a").Allowed)
+		assert.False(t, allow(t, l, "a").Allowed)
+	}
+	assert.Equal(t, [][]string{{"NX", "EX", "10"}, {"NX", "PX", "9500"}}, writes)
+}
+
+func TestFastForwardNeedsNoSetup(t *testing.T) {
+	for name, build := range constructors {
+		t.Run(name, func(t *testing.T) {
+			m, store := miniredisStore(t)
+			l := must(build(store, "api", per(1, time.Minute)))
+			for range 3 {
+				require.True(t, allow(t, l, "a").Allowed)
+				m.FastForward(20 * time.Second)
+				assert.InDelta(t, 40*time.Second-time.Millisecond/2, allow(t, l, "a").RetryAfter, float64(time.Millisecond/2))
+				m.FastForward(40*time.Second - time.Millisecond/2)
+				if name == "fixed" { // its key is alive with a PTTL of 0
+					assert.Equal(t, time.Millisecond, allow(t, l, "a").RetryAfter)
+				}
+				m.FastForward(time.Millisecond / 2)
+			}
+		})
+	}
+}
+
+func TestAKnownKeyInMemoryAllocatesNothing(t *testing.T) {
+	for _, build := range constructors {
+		l := must(build(ratelimit.NewMemoryStore(), "api", per(100, time.Hour)))
+		for _, key := range []string{"203.0.113.7", "2001:db8::/64", "Bearer " + strings.Repeat("x", 100)} {
+			assert.Zero(t, testing.AllocsPerRun(1000, func() { must(l.AllowN(context.Background(), key, 1)) }), key)
+		}
+	}
+}
+
+func TestWithRefundRunsOnce(t *testing.T) {
+	calls := 0
+	res := ratelimit.Result{Allowed: true}.WithRefund(func(context.Context) error { calls++; return assert.AnError })
+	copied := res
+	require.ErrorIs(t, res.Refund(t.Context()), assert.AnError)
+	require.NoError(t, copied.Refund(t.Context()))
+	assert.Equal(t, 1, calls)
+	require.NoError(t, ratelimit.Result{}.Refund(t.Context()))
+	require.NoError(t, res.WithRefund(nil).Refund(t.Context()))
+}

@@ -1,0 +1,164 @@
+package ratelimit_test
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/ratelimit/ratelimit"
+)
+
+func TestHeadersAndRefusal(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) { // its clock starts at 946684800
+		h := byIP(inMemory("api", per(1, time.Minute)))
+		want := http.Header{
+			"Content-Type":          {"text/plain; charset=utf-8"},
+			"Ratelimit-Policy":      {`"api";q=1;w=60`},
+			"Ratelimit":             {`"api";r=0;t=60`},
+			"X-Ratelimit-Limit":     {"1"},
+			"X-Ratelimit-Remaining": {"0"},
+			"X-Ratelimit-Reset":     {"946684860"},
+		}
+		assert.Equal(t, want, get(h, "/").Header())
+
+		time.Sleep(20 * time.Second)
+		w := get(h, "/")
+		maps.Copy(want, http.Header{
+			"Ratelimit":              {`"api";r=0;t=40`},
+			"Retry-After":            {"40"},
+			"Cache-Control":          {"no-store"},
+			"X-Content-Type-Options": {"nosniff"},
+		})
+		assert.Equal(t, http.StatusTooManyRequests, w.Code)
+		assert.Equal(t, want, w.Header())
+		assert.Equal(t, "Rate limit exceeded. Please try again later.", w.Body.String())
+	})
+}
+
+func TestRetryAfterIsRoundedUpAndAtLeastOne(t *testing.T) {
+	for wait, want := range map[time.Duration]string{0: "1", 106 * time.Millisecond: "1", time.Second: "1", time.Second + 1: "2"} {
+		assert.Equal(t, want, get(byIP(always(ratelimit.Result{RetryAfter: wait}, nil)), "/").Header().Get("Retry-After"))
+	}
+}
+
+func TestSeveralRatesAndStackedLimits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		outer := ratelimit.Middleware(inMemory("ip", per(3, time.Minute)), ratelimit.ByIP())
+		h := outer(byIP(inMemory("api", per(9, 500*time.Millisecond), per(5, 24*time.Hour))))
+		header := get(h, "/").Header()
+		assert.Equal(t, []string{`"ip";q=3;w=60, "api-500ms";q=9;w=1, "api-24h";q=5;w=86400`}, header["Ratelimit-Policy"])
+		assert.Equal(t, []string{`"ip";r=2;t=60, "api-500ms";r=8;t=1, "api-24h";r=4;t=86400`}, header["Ratelimit"])
+		assert.Equal(t, []string{"3"}, header["X-Ratelimit-Limit"])
+
+		codes(h, "/", 2)
+		time.Sleep(time.Minute)
+		header = get(h, "/").Header()
+		assert.Equal(t, []string{"5"}, header["X-Ratelimit-Limit"])
+		assert.Equal(t, []string{"1"}, header["X-Ratelimit-Remaining"])
+		assert.Equal(t, []string{"946771200"}, header["X-Ratelimit-Reset"])
+	})
+}
+
+func TestWithHeaders(t *testing.T) {
+	for which, want := range map[ratelimit.Headers][]string{
+		ratelimit.IETFHeaders:       {"Content-Type", "Ratelimit", "Ratelimit-Policy"},
+		ratelimit.XRateLimitHeaders: {"Content-Type", "X-Ratelimit-Limit", "X-Ratelimit-Remaining", "X-Ratelimit-Reset"},
+		ratelimit.NoHeaders:         {"Content-Type"},
+	} {
+		h := byIP(inMemory("api", per(1, time.Hour)), ratelimit.WithHeaders(which))
+		assert.Equal(t, want, slices.Sorted(maps.Keys(get(h, "/").Header())))
+		assert.NotEmpty(t, get(h, "/").Header().Get("Retry-After"))
+	}
+}
+
+func TestAnOwnLimitersNameStaysText(t *testing.T) {
+	own := always(ratelimit.Result{Allowed: true, Name: "a\"\\\r\né", Rate: per(5, time.Second), Remaining: -1}, nil)
+	assert.Equal(t, `"a\"\\???";r=0;t=0`, get(byIP(own), "/").Header().Get("Ratelimit"))
+}
+
+func TestProblemJSON(t *testing.T) {
+	h := byIP(inMemory("api", per(1, time.Minute), per(1, time.Hour), per(9, 2*time.Hour)))
+	get(h, "/")
+	for _, accept := range []string{"application/json", "text/html, Application/JSON;q=0.5", "application/problem+json"} {
+		w := get(h, "/", "Accept", accept)
+		assert.Equal(t, "application/problem+json", w.Header().Get("Content-Type"))
+		assert.JSONEq(t, `{"type": "https://iana.org/assignments/http-problem-types#quota-exceeded", "title": "Too Many Requests",
+			"status": 429, "detail": "Rate limit exceeded. Please try again later.", "violated-policies": ["api-1m", "api-1h"]}`, w.Body.String())
+	}
+	for _, accept := range []string{"*/*", "text/html", "application/json;q=0", "application/jsonp", ";;,"} {
+		assert.Contains(t, get(h, "/", "Accept", accept).Header().Get("Content-Type"), "text/plain", accept)
+	}
+}
+
+func TestErrorAnswers(t *testing.T) {
+	l := inMemory("api", per(5, time.Hour))
+	keyed := func(key ratelimit.KeyFunc) http.Handler { return ratelimit.Middleware(l, key)(echoStatus) }
+	failing := func(err error) http.Handler { return keyed(func(*http.Request) (string, error) { return "", err }) }
+	costing := func(n int) http.Handler {
+		return byIP(l, ratelimit.WithCost(func(*http.Request) (int, error) { return n, nil }))
+	}
+	for _, c := range []struct {
+		name             string
+		h                http.Handler
+		code             int
+		body, retryAfter string
+	}{
+		{"no parameter", keyed(ratelimit.ByQuery("p")), 400, `Missing query parameter "p".`, ""},
+		{"neither", keyed(ratelimit.FirstOf(ratelimit.ByHeader("X-Key"), ratelimit.ByQuery("p"))), 400, `header "X-Key" or query parameter "p"`, ""},
+		{"empty key", failing(nil), 400, "Missing rate limit key.", ""},
+		{"wrapped ErrNoKey", failing(fmt.Errorf("secret: %w", ratelimit.ErrNoKey)), 400, "Missing rate limit key.", ""},
+		{"too costly", costing(6), 429, "costs more than", ""},
+		{"negative cost", costing(-1), 500, "Internal Server Error", ""},
+		{"outage", byIP(always(ratelimit.Result{}, fmt.Errorf("%w: secret", ratelimit.ErrUnavailable))), 503, "Service Unavailable", "1"},
+		{"RequestError", failing(ratelimit.RequestError{Status: 401, Message: "<b>Sign in"}), 401, "<b>Sign in", ""},
+		{"wrapped pointer", failing(fmt.Errorf("secret: %w", &ratelimit.RequestError{Status: 403})), 403, "Forbidden", ""},
+		{"no status", failing(ratelimit.RequestError{Message: "No."}), 400, "No.", ""},
+		{"impossible status", failing(ratelimit.RequestError{Status: 42, Message: "secret"}), 500, "Internal Server Error", ""},
+		{"allowed, yet an error", byIP(always(ratelimit.Result{Allowed: true}, errors.New("secret"))), 500, "Internal Server Error", ""},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			log, w := captureLog(t), get(c.h, "/")
+			assert.Equal(t, c.code, w.Code)
+			assert.Contains(t, w.Body.String(), c.body)
+			assert.NotRegexp(t, "secret|served", w.Body.String())
+			assert.Equal(t, c.retryAfter, w.Header().Get("Retry-After"))
+			assert.Contains(t, w.Header().Get("Content-Type"), "text/plain")
+			assert.Equal(t, c.code == 500, log.Len() > 0)
+		})
+	}
+}
+
+func TestOwnHandlers(t *testing.T) {
+	h := ratelimit.Middleware(inMemory("api", per(1, time.Hour)), ratelimit.ByQuery("p"),
+		ratelimit.WithLimitHandler(func(w http.ResponseWriter, _ *http.Request, res ratelimit.Result) {
+			http.Error(w, res.Name, http.StatusTeapot)
+		}),
+		ratelimit.WithErrorHandler(func(w http.ResponseWriter, _ *http.Request, err error) {
+			http.Error(w, err.Error(), http.StatusForbidden)
+		}))(echoStatus)
+	assert.Equal(t, []int{200, 418}, codes(h, "/?p=1", 2))
+	assert.NotEmpty(t, get(h, "/?p=1").Header().Get("Retry-After"))
+	assert.Equal(t, "ratelimit: missing query parameter \"p\"\n", get(h, "/").Body.String())
+}
+
+func TestRejectAnswersAsTheMiddlewareDoes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := inMemory("api", per(1, time.Minute), per(5, time.Hour))
+		byHand := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if res, err := l.Allow(r.Context(), testClient); !ratelimit.Reject(w, r, res, err) {
+				echoStatus(w, r)
+			}
+		})
+		wrapped := byIP(inMemory("api", per(1, time.Minute), per(5, time.Hour)))
+		for range 2 {
+			assert.Equal(t, get(wrapped, "/"), get(byHand, "/"))
+		}
+	})
+}
