@@ -11,7 +11,7 @@ import (
 type Headers int
 
 const (
-	// AllHeaders, the default, is both of the next two families.
+	// AllHeaders is both of the next two families, and the default.
 	AllHeaders Headers = iota
 
 	// IETFHeaders is RateLimit-Policy and RateLimit, as in

@@ -70,23 +70,29 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 	if m.reject(w, r, l, &res, err) {
 		return
 	}
-	if m.countIf == nil || err != nil || !res.Allowed {
-		next.ServeHTTP(w, r)
+	if m.countIf != nil && err == nil && res.Allowed {
+		m.serveAndSettle(w, r, next, l, res)
 		return
 	}
+	next.ServeHTTP(w, r)
+}
 
-	// Charging first is what stops a hundred guesses sent at once.
+// serveAndSettle refunds a request whose status turns out not to count. Charging
+// first is what stops a hundred guesses sent at once.
+func (m *middleware) serveAndSettle(w http.ResponseWriter, r *http.Request, next http.Handler, l Limiter, res Result) {
 	recorder := &status.Recorder{ResponseWriter: w}
 	next.ServeHTTP(recorder, r)
-	if m.countIf(recorder.Status()) {
-		return
-	}
-	if err := res.Refund(context.WithoutCancel(r.Context())); err != nil {
-		if m.observer != nil {
-			m.observer(r, res, err)
+	recorder.Report(func(status int) {
+		if m.countIf(status) {
+			return
 		}
-		logError(l, r, err)
-	}
+		if err := res.Refund(context.WithoutCancel(r.Context())); err != nil {
+			if m.observer != nil {
+				m.observer(r, res, err)
+			}
+			logError(l, r, err)
+		}
+	})
 }
 
 // choose returns the request's limiter, or nil if it has no limit.

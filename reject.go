@@ -40,7 +40,7 @@ func Reject(w http.ResponseWriter, r *http.Request, res Result, err error, opts 
 	return m.reject(w, r, nil, &res, cmp.Or(m.err, err))
 }
 
-// A RequestError, returned by any callback, is sent to the client as it is. A
+// A RequestError from any callback is sent to the client as it is. A
 // value and a pointer both work, wrapped or not.
 type RequestError struct {
 	Status  int    // the default is 400

@@ -93,7 +93,7 @@ func (s *Store) logger() *slog.Logger { return cmp.Or(s.log, slog.Default()) }
 type FailMode int
 
 const (
-	// FailLocal, the default, goes on limiting in this process, and marks results
+	// FailLocal is the default. It goes on limiting in this process, and marks results
 	// Degraded. Each process may admit up to one further limit, but a key that it
 	// saw use up its quota stays refused.
 	FailLocal FailMode = iota
@@ -129,7 +129,7 @@ func WithFailMode(mode FailMode) StoreOption { return func(c *storeConfig) { c.f
 
 // WithMaxMemory bounds what the store keeps in process. At the bound it forgets
 // lapsed keys first, then those idle longest. The default is 64 MB, which holds
-// about 250,000 counts.
+// about 240,000 counts.
 func WithMaxMemory(bytes int) StoreOption { return func(c *storeConfig) { c.maxMemory = bytes } }
 
 // WithRefusalCache repeats a refusal in process, so that a flood from one key

@@ -135,8 +135,8 @@ func (l *Line[T]) launch() (context.Context, *batch[T]) {
 	l.queued = slices.Delete(l.queued, 0, 1)
 	l.flying = append(l.flying, b)
 
-	ctx, cancel := context.WithCancel(context.Background())
-	b.cancel = cancel
+	var ctx context.Context
+	ctx, b.cancel = context.WithCancel(context.Background()) //nolint:gosec // finish calls it.
 	b.sent = time.Now()
 	b.silence = b.sent
 	if !l.watching {

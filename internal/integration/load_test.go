@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/ratelimit/ratelimit/internal/redistest"
@@ -41,7 +40,8 @@ func startLoad(t *testing.T, clients ...client) *load {
 			for i := 0; ctx.Err() == nil; i++ {
 				start := time.Now()
 				res, err := c.Allow(context.Background(), fmt.Sprint("load", caller, "-", i%50))
-				if !assert.NoError(t, err) || !assert.Less(t, time.Since(start), timeout+grace) {
+				if took := time.Since(start); err != nil || took > timeout+grace {
+					t.Errorf("a call took %v, with the error %v", took, err)
 					return
 				}
 				if res.Degraded {

@@ -3,6 +3,7 @@ package status
 
 import (
 	"bufio"
+	"cmp"
 	"io"
 	"net"
 	"net/http"
@@ -12,24 +13,49 @@ import (
 type Recorder struct {
 	http.ResponseWriter
 	status int
+	late   func(status int) // is waiting for the status
 }
 
-// Status returns the status of the response, once the handler has returned.
-func (r *Recorder) Status() int {
-	if r.status != 0 {
-		return r.status
+// Report passes the status to report. Call it once the handler has returned.
+func (r *Recorder) Report(report func(status int)) {
+	// Echo writes the status of a handler's error after all middleware has returned.
+	if _, isEcho := beneath[interface{ Before(func()) }](r); isEcho && r.status == 0 {
+		r.late = report
+		return
 	}
-	// Gin's handlers write to gin's own writer, whatever a middleware passes on.
-	if own, ok := r.ResponseWriter.(interface{ Status() int }); ok && own.Status() != 0 {
-		return own.Status()
+	r.recordImplied()
+	report(r.status)
+}
+
+// beneath returns the first writer under r that is a T.
+func beneath[T any](r *Recorder) (found T, ok bool) {
+	for w := r.ResponseWriter; ; {
+		wrapper, wraps := w.(interface{ Unwrap() http.ResponseWriter })
+		if found, ok = w.(T); ok || !wraps {
+			return found, ok
+		}
+		w = wrapper.Unwrap()
 	}
-	return http.StatusOK
 }
 
 func (r *Recorder) record(status int) {
 	if r.status == 0 {
-		r.status = status
+		if r.status = status; r.late != nil {
+			r.late(status)
+		}
 	}
+}
+
+// recordImplied records the status of a response that went without WriteHeader.
+func (r *Recorder) recordImplied() {
+	if r.status != 0 {
+		return
+	}
+	// Gin's handlers write to gin's own writer, whatever a middleware passes on.
+	if own, ok := beneath[interface{ Status() int }](r); ok {
+		r.record(cmp.Or(own.Status(), http.StatusOK))
+	}
+	r.record(http.StatusOK)
 }
 
 // WriteHeader records any status but an interim one.
@@ -42,7 +68,7 @@ func (r *Recorder) WriteHeader(status int) {
 
 // Write settles the status.
 func (r *Recorder) Write(p []byte) (int, error) {
-	r.record(r.Status())
+	r.recordImplied()
 	return r.ResponseWriter.Write(p)
 }
 
@@ -50,7 +76,7 @@ func (r *Recorder) Write(p []byte) (int, error) {
 func (r *Recorder) ReadFrom(src io.Reader) (int64, error) {
 	n, err := io.Copy(r.ResponseWriter, src)
 	if n > 0 {
-		r.record(r.Status())
+		r.recordImplied()
 	}
 	return n, err
 }
@@ -59,7 +85,7 @@ func (r *Recorder) ReadFrom(src io.Reader) (int64, error) {
 func (r *Recorder) FlushError() error {
 	err := http.NewResponseController(r.ResponseWriter).Flush()
 	if err == nil {
-		r.record(r.Status())
+		r.recordImplied()
 	}
 	return err
 }

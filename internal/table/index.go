@@ -6,7 +6,7 @@ type index[V any] []*Entry[V]
 
 // link returns the pointer to the entry with that hash, or the nil one that ends its chain.
 func (x index[V]) link(hash uint64) **Entry[V] {
-	link := &x[hash>>32&uint64(len(x)-1)] // the low bits have picked the shard
+	link := &x[int(hash>>33)&(len(x)-1)] // the low bits have picked the shard
 	for *link != nil && (*link).hash != hash {
 		link = &(*link).next
 	}

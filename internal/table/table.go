@@ -77,7 +77,7 @@ func New[V any](maxBytes int) *Table[V] {
 	}
 	t := &Table[V]{
 		shards:     make([]shard[V], shards),
-		maxBytes:   int64(maxBytes),
+		maxBytes:   int64(maxBytes - maxBytes/32), // the rest is for the shards themselves
 		entryBytes: int(reflect.TypeFor[Entry[V]]().Size()) + overheadBytes,
 	}
 	for i := range t.shards {
@@ -105,7 +105,7 @@ func (t *Table[V]) Lock(id string) Row[V] {
 	return Row[V]{t, s, hash}
 }
 
-func (t *Table[V]) shardOf(hash uint64) *shard[V] { return &t.shards[hash&uint64(len(t.shards)-1)] }
+func (t *Table[V]) shardOf(hash uint64) *shard[V] { return &t.shards[hash%uint64(len(t.shards))] }
 
 // Unlock unlocks the row and brings the table back within its bound.
 func (r Row[V]) Unlock(now int64) {

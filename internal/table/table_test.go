@@ -56,7 +56,7 @@ func TestLargeValuesCountAndAreKept(t *testing.T) {
 	for i := range 50 {
 		put(table, strconv.Itoa(i), 0, 1, 100<<10)
 	}
-	assert.InDelta(t, 4<<20-100<<10, table.bytes.Load(), 100<<10)
+	assert.InDelta(t, 4<<20-150<<10, table.bytes.Load(), 150<<10)
 	put(table, "huge", 0, 1, 5<<20)
 	assert.True(t, has(table, "huge", 0))
 }
