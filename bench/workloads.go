@@ -34,10 +34,6 @@ var (
 )
 
 var workloads = []workload{
-	{name: "TM16", ours: []contender{fixed}, servers: single, callers: 16, keys: 100_000},
-	{name: "TMP", ours: []contender{fixed}, servers: single, callers: 256, keys: 100_000},
-	{name: "TM1", ours: []contender{fixed}, peers: []contender{ulule}, servers: single, callers: 1, keys: 10_000},
-	{name: "TMM", ours: []contender{fixed}, peers: []contender{goLimiter}, callers: 8, keys: 100_000},
 	{name: "256 callers", ours: allThree, peers: redisPeers, servers: single, callers: 256, keys: 100_000},
 	{name: "cluster of 3, 256 callers", ours: allThree, peers: redisPeers, servers: cluster, callers: 256, keys: 100_000},
 	{name: "1 caller", ours: allThree, peers: redisPeers, servers: single, callers: 1, keys: 100_000},
