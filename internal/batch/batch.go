@@ -16,6 +16,9 @@ import (
 
 const (
 	// A batch is capped so that it holds a single-threaded server only briefly.
+	// The cap starts low and doubles while the server takes full batches in its
+	// stride, so that a slow one at work is not taken for a silent one.
+	minItems  = 32
 	maxItems  = 128
 	maxWeight = 4096
 
@@ -46,6 +49,7 @@ type Line[T any] struct {
 	starting  int         // senders that have yet to take a batch
 	lastHeard time.Time
 	roundTrip time.Duration // close to the shortest of late
+	maxItems  int           // the cap so far, or 0 at first
 	watching  bool          // the watchdog timer is set
 }
 
@@ -91,7 +95,7 @@ func (l *Line[T]) Do(ctx context.Context, item *T, weight int) error {
 
 func (l *Line[T]) batchWithRoom(weight int) *batch[T] {
 	if n := len(l.queued); n > 0 {
-		if b := l.queued[n-1]; len(b.items) < maxItems && b.weight+weight <= maxWeight {
+		if b := l.queued[n-1]; len(b.items) < max(l.maxItems, minItems) && b.weight+weight <= maxWeight {
 			return b
 		}
 	}
@@ -179,11 +183,8 @@ func (l *Line[T]) land(b *batch[T], err error) {
 	var stranded []*batch[T]
 	if err != nil {
 		stranded, l.queued = l.queued, nil
-	} else if took := l.lastHeard.Sub(b.sent); l.roundTrip == 0 || took < l.roundTrip {
-		l.roundTrip = took
 	} else {
-		// Creep up slowly: a long trip is more often a full batch than a far server.
-		l.roundTrip += min(took-l.roundTrip, l.roundTrip) / 1024
+		l.learn(len(b.items), l.lastHeard.Sub(b.sent))
 	}
 	l.startSenders()
 	l.mu.Unlock()
@@ -193,6 +194,19 @@ func (l *Line[T]) land(b *batch[T], err error) {
 	}
 	finish(err, stranded...)
 	finish(nil, b)
+}
+
+// learn adjusts the number and the size of batches to how long one took.
+func (l *Line[T]) learn(items int, took time.Duration) {
+	if l.roundTrip == 0 || took < l.roundTrip {
+		l.roundTrip = took
+	}
+	excess := took - l.roundTrip
+	if excess < l.Timeout/32 {
+		l.maxItems = min(max(l.maxItems, 2*items), maxItems)
+	}
+	// Creep up slowly: a long trip is more often a full batch than a far server.
+	l.roundTrip += min(excess, l.roundTrip) / 1024
 }
 
 // watch is the line's one watchdog, which is cheaper than a timer for each batch.

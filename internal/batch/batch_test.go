@@ -2,6 +2,7 @@ package batch
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -57,13 +58,30 @@ func (s *server) call(takes time.Duration, weight int) <-chan outcome {
 func TestCallsThatWaitLeaveTogetherWithinTheCaps(t *testing.T) {
 	onServer(t, func(t *testing.T, s *server) {
 		assert.Equal(t, outcome{time.Microsecond, false}, <-s.call(time.Microsecond, 1), "nothing holds a lone call back")
-		for range minFlights + maxItems + 10 {
+		for range minFlights + minItems + 10 {
 			s.call(time.Microsecond, 1)
 		}
 		s.call(time.Microsecond, 10*maxWeight)
 		<-s.call(time.Microsecond, 1)
-		assert.ElementsMatch(t, []int{1, 1, 1, maxItems, 10, 1, 1}, s.sizes)
+		assert.ElementsMatch(t, []int{1, 1, 1, minItems, 10, 1, 1}, s.sizes)
 	})
+}
+
+func TestBatchesGrowOnlyForAServerThatTakesThemQuickly(t *testing.T) {
+	for takes, largest := range map[time.Duration]int{time.Microsecond: maxItems, timeout / 10: minItems} {
+		onServer(t, func(t *testing.T, s *server) {
+			<-s.call(time.Microsecond, 1)
+			for range 4 {
+				for range 300 {
+					s.call(takes, 1)
+				}
+				time.Sleep(time.Minute)
+			}
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			assert.Equal(t, largest, slices.Max(s.sizes))
+		})
+	}
 }
 
 func TestADistantServerGetsMoreBatchesAtOnce(t *testing.T) {
