@@ -49,6 +49,7 @@ type Line[T any] struct {
 	starting  int         // senders that have yet to take a batch
 	lastHeard time.Time
 	roundTrip time.Duration // close to the shortest of late
+	slowest   time.Duration // close to the longest of late
 	maxItems  int           // the cap so far, or 0 at first
 	watching  bool          // the watchdog timer is set
 }
@@ -201,6 +202,7 @@ func (l *Line[T]) learn(items int, took time.Duration) {
 	if l.roundTrip == 0 || took < l.roundTrip {
 		l.roundTrip = took
 	}
+	l.slowest = max(took, l.slowest-l.slowest/8)
 	excess := took - l.roundTrip
 	if excess < l.Timeout/32 {
 		l.maxItems = min(max(l.maxItems, 2*items), maxItems)
@@ -220,20 +222,24 @@ func (l *Line[T]) watch() {
 	patience := l.Timeout + 3*now.Sub(fired)
 	var lost []*batch[T]
 	down := false
-	for len(l.flying) > 0 && now.Sub(l.flying[0].silence) >= patience {
-		// If a later batch got through, only this one's connection is stuck.
-		if down = !l.lastHeard.After(l.flying[0].silence); down {
-			lost = slices.Concat(lost, l.flying, l.queued)
+	for l.watching = false; len(l.flying) > 0 && !l.watching; {
+		waited := now.Sub(l.flying[0].silence)
+		untilDown := patience - min(waited, now.Sub(l.lastHeard))
+		// If later batches get through, and much faster, only this connection is stuck.
+		untilStuck := patience + 4*l.slowest - waited
+		switch {
+		case untilDown <= 0:
+			down, lost = true, slices.Concat(lost, l.flying, l.queued)
 			l.flying, l.queued = nil, nil
-		} else {
+		case untilStuck <= 0:
 			lost = append(lost, l.flying[0])
 			l.flying = slices.Delete(l.flying, 0, 1)
+		default:
+			l.watching = true
+			time.AfterFunc(min(untilDown, untilStuck), l.watch)
 		}
 	}
 	l.startSenders()
-	if l.watching = len(l.flying) > 0; l.watching {
-		time.AfterFunc(patience-now.Sub(l.flying[0].silence), l.watch)
-	}
 	l.mu.Unlock()
 
 	err := fmt.Errorf("no answer within %v", l.Timeout)

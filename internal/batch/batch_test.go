@@ -113,10 +113,21 @@ func TestOneStuckConnectionFailsOnlyItsBatch(t *testing.T) {
 	onServer(t, func(t *testing.T, s *server) {
 		stuck := s.call(time.Minute, 1)
 		for range 5 {
-			require.False(t, (<-s.call(timeout/3, 1)).failed)
+			require.False(t, (<-s.call(time.Millisecond, 1)).failed)
+			time.Sleep(timeout / 3)
 		}
-		assert.Equal(t, outcome{timeout, true}, <-stuck)
+		assert.Equal(t, outcome{timeout + 4*time.Millisecond, true}, <-stuck)
 		assert.Zero(t, s.downs)
+	})
+}
+
+func TestABatchOvertakenOnABusyServerIsNotStuck(t *testing.T) {
+	onServer(t, func(t *testing.T, s *server) {
+		overtaken := s.call(2*timeout, 1)
+		for range 4 {
+			require.False(t, (<-s.call(timeout/2, 1)).failed)
+		}
+		assert.False(t, (<-overtaken).failed)
 	})
 }
 
