@@ -9,6 +9,7 @@ package table
 
 import (
 	"hash/maphash"
+	"math"
 	"reflect"
 	"strings"
 	"sync"
@@ -18,7 +19,6 @@ import (
 const (
 	maxShards = 64
 
-	// A small table has few shards, because idleness is compared within one.
 	minShardBytes = 1 << 20
 
 	// overheadBytes covers an entry's places in the index and both heaps, at their
@@ -57,16 +57,16 @@ type Table[V any] struct {
 	entryBytes int
 	_          [64]byte // keeps writes to bytes off the cache line that every call reads
 	bytes      atomic.Int64
+	shrinking  sync.Mutex
 }
 
 type shard[V any] struct {
 	mu       sync.Mutex
-	clock    int64 // counts touches
+	clock    int64 // of the last touch
 	index    index[V]
-	bytes    int64
 	byExpiry lazyHeap[V]
 	byTouch  lazyHeap[V]
-	_        [16]byte // fills two cache lines
+	_        [24]byte // fills two cache lines
 }
 
 // New returns a table that holds about maxBytes.
@@ -82,6 +82,7 @@ func New[V any](maxBytes int) *Table[V] {
 	}
 	for i := range t.shards {
 		t.shards[i].index = make(index[V], 1)
+		t.shards[i].clock = math.MinInt64
 		t.shards[i].byTouch.order = byTouch
 	}
 	return t
@@ -95,23 +96,22 @@ type Row[V any] struct {
 	table *Table[V]
 	shard *shard[V]
 	hash  uint64
+	since int64 // the shard's clock when the row was locked
 }
 
 // Lock locks the row of id.
 func (t *Table[V]) Lock(id string) Row[V] {
 	hash := maphash.String(seed, id)
-	s := t.shardOf(hash)
+	s := &t.shards[hash%uint64(len(t.shards))]
 	s.mu.Lock()
-	return Row[V]{t, s, hash}
+	return Row[V]{t, s, hash, s.clock}
 }
-
-func (t *Table[V]) shardOf(hash uint64) *shard[V] { return &t.shards[hash%uint64(len(t.shards))] }
 
 // Unlock unlocks the row and brings the table back within its bound.
 func (r Row[V]) Unlock(now int64) {
 	r.shard.mu.Unlock()
 	if r.table.bytes.Load() > r.table.maxBytes {
-		r.table.shrink(r.hash, now)
+		r.shrink(now)
 	}
 }
 
@@ -121,8 +121,7 @@ func (r Row[V]) Get(scope Scope, now int64) *Entry[V] {
 	if e == nil || e.expires <= now {
 		return nil
 	}
-	r.shard.clock++
-	e.touched = r.shard.clock
+	e.touched = r.shard.tick(now)
 	return e
 }
 
@@ -130,7 +129,7 @@ func (r Row[V]) Get(scope Scope, now int64) *Entry[V] {
 // row's ID again, so that an ID on the caller's stack can stay there.
 func (r Row[V]) Put(id string, scope Scope, now, expires int64) *Entry[V] {
 	s, hash := r.shard, r.hash^uint64(scope)
-	s.clock++
+	s.tick(now)
 	e := *s.index.link(hash)
 	if e != nil {
 		var zero V
@@ -174,9 +173,14 @@ func (r Row[V]) Delete(e *Entry[V]) {
 func (r Row[V]) resize(e *Entry[V], bytes int) {
 	if growth := int64(bytes - e.bytes); growth != 0 {
 		e.bytes = bytes
-		r.shard.bytes += growth
 		r.table.bytes.Add(growth)
 	}
+}
+
+// tick orders the touches of a shard strictly, and those of different shards by time.
+func (s *shard[V]) tick(now int64) int64 {
+	s.clock = max(s.clock+1, now<<8)
+	return s.clock
 }
 
 func (s *shard[V]) len() int { return s.byTouch.Len() }
@@ -188,24 +192,4 @@ func (s *shard[V]) lapsed(now int64) *Entry[V] {
 		}
 	}
 	return nil
-}
-
-// shrink evicts from the shards that hold more than their share, starting with
-// that of hash. A shard keeps its last entry even if that alone is too large:
-// forgetting it would leave its key unlimited.
-func (t *Table[V]) shrink(hash uint64, now int64) {
-	count := uint64(len(t.shards))
-	share := t.maxBytes / int64(len(t.shards))
-	for i := uint64(0); i < count && t.bytes.Load() > t.maxBytes; i++ {
-		s := t.shardOf(hash + i)
-		s.mu.Lock()
-		for s.bytes > share && s.len() > 1 && t.bytes.Load() > t.maxBytes {
-			victim := s.lapsed(now)
-			if victim == nil {
-				victim = s.byTouch.first()
-			}
-			Row[V]{table: t, shard: s}.Delete(victim)
-		}
-		s.mu.Unlock()
-	}
 }

@@ -61,6 +61,18 @@ func TestLargeValuesCountAndAreKept(t *testing.T) {
 	assert.True(t, has(table, "huge", 0))
 }
 
+func TestABusyEntryLargerThanItsShardsShareOutlivesIdleOnes(t *testing.T) {
+	table := New[int](8 << 20)
+	for now := range int64(100_000) {
+		put(table, strconv.FormatInt(now, 10), now, 1<<40, 0)
+		if now == 50_000 {
+			put(table, "large", now, 1<<40, 3<<20)
+		} else if now > 50_000 && now%5000 == 0 {
+			require.True(t, has(table, "large", now))
+		}
+	}
+}
+
 func TestAgreesWithAMap(t *testing.T) {
 	random, table, model := rand.New(rand.NewPCG(1, 1)), New[int](2<<20), map[string]int64{}
 	for now := range int64(50_000) {
