@@ -36,12 +36,12 @@ func plainClaim(rate Rate, n int) claim {
 }
 
 // A reading is a key's state just before a decision, and the receipt for its
-// refund. Each algorithm says what used and left mean, and fills only the
+// refund. Each algorithm says what used, left and extra mean, and fills only the
 // leading fields that it needs.
 type reading struct {
 	used, left int64
 	tag        int64 // tells this admission's counter from a later one of the same key
-	now, wait  int64
+	now, extra int64
 }
 
 // A quota is one rate's answer to one call.
@@ -53,17 +53,17 @@ type quota struct {
 
 // A counter is what the memory store keeps in place of a Redis key.
 type counter struct {
-	end         int64 // when it lapses
-	tag         int64
-	used, limit int64
-	log         []int64
+	end                int64 // when it lapses
+	tag                int64
+	used, limit, extra int64
+	log                []int64
 }
 
 // A program is an algorithm with what Redis needs to run it.
 type program struct {
 	algorithm
 	code           string // names the algorithm in Redis keys
-	readingWidth   int    // how many fields of a reading its Lua returns
+	readingWidth   int    // the fields of a reading that its Lua returns: 3 or 5
 	storesEachUnit bool   // so that Redis's work grows with the cost
 
 	decideLua, refundLua *script.Script
@@ -75,7 +75,7 @@ type program struct {
 // itself if that is marked sole: no other rate can refuse the call.
 func (p program) withLua(decide, refund string) *program {
 	p.decideLua = script.New(luaPrelude+decide+fmt.Sprintf(luaDecide, p.readingWidth), p.readingWidth)
-	p.refundLua = script.New(luaPrelude+refund+luaRefund, 0)
+	p.refundLua = script.New(luaPrelude+refund+luaRefund, 1)
 	return &p
 }
 
@@ -138,18 +138,20 @@ while ARGV[a] do
   for _ = 1, calls do
     local admit = charging
     for r = 1, rates do
-      local chargeable, used, left, tag, now, wait = read(KEYS[k + r], claims[r], k + r)
+      local chargeable, used, left, tag, now, extra = read(KEYS[k + r], claims[r], k + r)
       local n = (k + r - 1) * WIDTH
       reply[n + 1] = used or -1
       reply[n + 2] = left or 0
       reply[n + 3] = tag or 0
-      if WIDTH > 3 then reply[n + 4] = now or 0 end
-      if WIDTH > 4 then reply[n + 5] = wait or 0 end
+      if WIDTH > 3 then
+        reply[n + 4] = now or 0
+        reply[n + 5] = extra or 0
+      end
       admit = admit and chargeable
     end
     for r = 1, admit and rates or 0 do
       local n = (k + r - 1) * WIDTH
-      charge(KEYS[k + r], claims[r], reply[n + 1], reply[n + 2], reply[n + 3], reply[n + 4])
+      charge(KEYS[k + r], claims[r], reply[n + 1], reply[n + 2], reply[n + 3], reply[n + 4], reply[n + 5])
     end
     k = k + rates
   end
@@ -158,18 +160,18 @@ return reply
 `
 
 // A call's arguments are its number of rates and, for each, the claim and the
-// first four fields of the reading.
+// reading. The reply is 1 for each key that got something back.
 const luaRefund = `
-local k, a = 0, 2
+local reply, a = {}, 2
 while ARGV[a] do
   local calls, rates = ARGV[a] + 0, ARGV[a + 1] + 0
   for _ = 1, calls do
-    for b = a + 2, a + 8 * rates, 8 do
-      k = k + 1
-      refund(KEYS[k], claim_at(b), ARGV[b + 4] + 0, ARGV[b + 5] + 0, ARGV[b + 6] + 0, ARGV[b + 7] + 0)
+    for b = a + 2, a + 9 * rates, 9 do
+      local seen = {used = ARGV[b + 4] + 0, left = ARGV[b + 5] + 0, tag = ARGV[b + 6] + 0, now = ARGV[b + 7] + 0, extra = ARGV[b + 8] + 0}
+      reply[#reply + 1] = refund(KEYS[#reply + 1], claim_at(b), seen) and 1 or 0
     end
   end
-  a = a + 2 + 8 * rates
+  a = a + 2 + 9 * rates
 end
-return {}
+return reply
 `

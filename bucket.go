@@ -25,21 +25,23 @@ func NewTokenBucket(s *Store, name string, rates ...Rate) (*TokenBucket, error) 
 // The bucket is GCRA: all that it stores is the moment when it will be full.
 // To stay exact, a time is whole microseconds plus parts, each 1/limit of one.
 // A claim's cost and part are the time that its tokens take to refill. In a
-// reading, left and used are the time until the bucket is full.
+// reading, left and used are the time until the bucket is full, and extra is how
+// far refunds have brought forward the refill of tokens that were taken after them.
 type bucket struct{}
 
-var bucketProgram = program{algorithm: bucket{}, code: "b", readingWidth: 4}.
+var bucketProgram = program{algorithm: bucket{}, code: "b", readingWidth: 5}.
 	withLua(bucketLua+bucketDecideLua, bucketLua+bucketRefundLua)
 
 // The value in Redis is a tag of 5 random digits and the last 14 digits of the
-// microsecond, which Redis stores as one integer. Parts follow as ":parts/limit".
+// microsecond, which Redis stores as one integer. Any parts and extra follow as
+// ":parts/limit-extra".
 const bucketLua = luaClock + `
--- Returns a reading's used, left, tag and now, with no tag for a full bucket.
+-- Returns a reading, with no tag for a full bucket.
 local function load(key, claim)
   local value = try('GET', key)
-  if not value then return 0, 0, nil, time or read_time() end
+  if not value then return 0, 0, nil, time or read_time(), 0 end
   if value.err then return foreign(value) end
-  local tag, digits, parts = tonumber(sub(value, 1, 5)), tonumber(sub(value, 6, 19)), 0
+  local tag, digits, parts, extra = tonumber(sub(value, 1, 5)), tonumber(sub(value, 6, 19)), 0, 0
   if not (tag and digits) then return end
 
   local ttl = call('PTTL', key)
@@ -47,54 +49,60 @@ local function load(key, claim)
   local full = near + (digits - near % 1e14 + 5e13) % 1e14 - 5e13
   local ends = full
   if #value > 19 then
-    local stored, limit = string.match(value, '^:(%d+)/([1-9]%d*)$', 20)
+    local stored, limit, forward = string.match(value, '^:(%d+)/([1-9]%d*)%-(%d+)$', 20)
     if not stored then return end
-    ends, parts = full + 1, stored + 0
+    parts, extra = stored + 0, forward + 0
+    if parts > 0 then ends = full + 1 end
     if limit + 0 ~= claim.limit then parts = math.floor(parts * claim.limit / limit) end
   end
   local now = clock(key, ttl, ends + -ends % 1000, claim.window)
-  if ends <= now then return 0, 0, nil, now end
-  if ends - now > claim.window then return 0, claim.window, tag, now end
-  return parts, full - now, tag, now
+  if ends <= now then return 0, 0, nil, now, 0 end
+  if ends - now > claim.window then return 0, claim.window, tag, now, extra end
+  return parts, full - now, tag, now, extra
 end
 
-local function store(key, claim, parts, left, tag, now)
+local function store(key, claim, parts, left, tag, now, extra)
   if parts >= claim.limit then parts, left = parts - claim.limit, left + 1 end
   if parts < 0 then parts, left = parts + claim.limit, left - 1 end
   local ends = now + left
   local value = format('%d%014d', tag, ends % 1e14)
-  if parts > 0 then ends, value = ends + 1, format('%s:%d/%d', value, parts, claim.limit) end
+  if parts > 0 or extra > 0 then value = format('%s:%d/%d-%d', value, parts, claim.limit, extra) end
+  if parts > 0 then ends = ends + 1 end
   if ends <= now then return call('DEL', key) end
   -- Both moments are rounded up: Redis keeps a key through its last millisecond.
   local ttl = (ends + -ends % 1000 - (now + -now % 1000)) / 1000
-  call('SET', key, value, 'PX', ttl > 0 and format('%d', ttl) or '1')
+  return call('SET', key, value, 'PX', ttl > 0 and format('%d', ttl) or '1')
 end
 `
 
 const bucketDecideLua = `
 local function read(key, claim, serial)
-  local parts, left, tag, now = load(key, claim)
+  local parts, left, tag, now, extra = load(key, claim)
   if not parts then return end
   local sum = parts + claim.part
   local carry = sum > claim.limit and 2 or sum > 0 and 1 or 0
-  return left + claim.cost + carry <= claim.window, parts, left, tag or 10000 + (ARGV[1] + serial) % 82000, now
+  return left + claim.cost + carry <= claim.window, parts, left, tag or 10000 + (ARGV[1] + serial) % 82000, now, extra
 end
 
-local function charge(key, claim, parts, left, tag, now)
-  store(key, claim, parts + claim.part, left + claim.cost, tag, now)
+local function charge(key, claim, parts, left, tag, now, extra)
+  store(key, claim, parts + claim.part, left + claim.cost, tag, now, extra)
 end
 `
 
+// The Go refund explains this one.
 const bucketRefundLua = `
-local function refund(key, claim, seen_parts, seen_left, seen_tag, admitted)
-  local parts, left, tag, now = load(key, claim)
-  if tag ~= seen_tag then return end
-  local owed = admitted + seen_left + claim.cost + math.ceil((seen_parts + claim.part) / claim.limit) - now
-  if owed > claim.cost then
-    store(key, claim, parts - claim.part, left - claim.cost, tag, now)
-  elseif owed > 0 then
-    store(key, claim, parts, left - owed, tag, now)
-  end
+local function refund(key, claim, seen)
+  local parts, left, tag, now, extra = load(key, claim)
+  if tag ~= seen.tag then return end
+  local length, token = claim.cost + math.min(claim.part, 1), math.ceil(claim.window / claim.limit)
+  local latest = seen.now + seen.left + claim.cost + math.ceil((seen.used + claim.part) / claim.limit) - now
+  local soonest = math.max(latest - (extra - seen.extra), seen.now + length - now)
+  if soonest <= 0 then return end
+
+  local owed = math.min(latest, math.ceil(soonest / token) * token, length)
+  if soonest < left + math.min(parts, 1) then extra = extra + owed end
+  if owed == length then return store(key, claim, parts - claim.part, left - claim.cost, tag, now, extra) end
+  return store(key, claim, parts, left - owed, tag, now, extra)
 end
 `
 
@@ -128,7 +136,7 @@ func (bucket) plus(cl claim, seen reading) (left, parts int64) {
 
 // In memory, a counter's end is rounded up, and used holds the parts.
 func (bucket) read(c *counter, cl claim, now int64) reading {
-	seen := reading{used: c.used, left: max(c.end-min(c.used, 1)-now, 0), tag: c.tag, now: now}
+	seen := reading{used: c.used, left: max(c.end-min(c.used, 1)-now, 0), tag: c.tag, now: now, extra: c.extra}
 	if c.used > 0 && c.limit != cl.limit {
 		seen.used, _ = mulDiv(c.used, cl.limit, 0, c.limit)
 	}
@@ -140,19 +148,30 @@ func (b bucket) charge(c *counter, cl claim, seen reading) {
 	c.end, c.used, c.limit = seen.now+left+min(parts, 1), parts, cl.limit
 }
 
-// refund returns those of the admission's tokens that were not due to have
-// refilled by now. Tokens refill in the order in which they were taken.
+// refund returns those of the admission's tokens that have not refilled. Tokens
+// refill oldest first, so the refund of an older admission brings these forward.
+// The bucket can't tell whose the other refunds were, so it assumes the soonest
+// refill that they allow, to a whole token.
 func (b bucket) refund(c *counter, cl claim, seen reading, now int64) {
+	length, token := cl.cost+min(cl.part, 1), (cl.window+cl.limit-1)/cl.limit
 	left, parts := b.plus(cl, seen)
-	switch owed := seen.now + left + min(parts, 1) - now; {
-	case owed > cl.cost:
-		cl.cost, cl.part = -cl.cost-1, cl.limit-cl.part
-	case owed > 0:
-		cl.cost, cl.part = -owed, 0
-	default:
+	latest := seen.now + left + min(parts, 1) - now
+	soonest := max(latest-(c.extra-seen.extra), seen.now+length-now)
+	if soonest <= 0 {
 		return
 	}
-	b.charge(c, cl, b.read(c, cl, now))
+
+	current := b.read(c, cl, now)
+	owed := min(latest, (soonest+token-1)/token*token, length)
+	if soonest < current.left+min(current.used, 1) { // else no token was taken after these
+		c.extra += owed
+	}
+	if owed == length {
+		cl.cost, cl.part = -cl.cost-1, cl.limit-cl.part
+	} else {
+		cl.cost, cl.part = -owed, 0
+	}
+	b.charge(c, cl, current)
 }
 
 func (b bucket) judge(cl claim, seen reading, charging bool) quota {

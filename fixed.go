@@ -37,7 +37,7 @@ const fixedLua = `
 local function parse(value)
   if value.err then return foreign(value) end
   local tag = tonumber(sub(value, -12))
-  if tag and tag >= 1e11 then return tonumber(sub(value, 1, -13)) or 0, tag end
+  if tag and tag >= 1e11 then return #value == 12 and 0 or tonumber(sub(value, 1, -13)), tag end
 end
 `
 
@@ -91,9 +91,7 @@ local function charge(key, claim, used, left, tag)
     local unit, scale = 'EX', 1e6
     if window % scale ~= 0 then unit, scale = 'PX', 1e3 end
     call('SET', key, format('%d%d', count, tag), 'NX', unit, format('%d', window / scale))
-  elseif count < 9e6 then
-    call('INCRBY', key, claim.step or step(claim))
-  else
+  elseif count >= 9e6 or type(try('INCRBY', key, claim.step or step(claim))) ~= 'number' then
     call('SET', key, format('%d%d', count, tag), 'KEEPTTL')
   end
 end
@@ -101,11 +99,11 @@ end
 
 // A tag that came from INCRBY is near the true one, as Lua's numbers have 53 bits.
 const fixedRefundLua = fixedLua + `
-local function refund(key, claim, _, _, seen_tag)
+local function refund(key, claim, seen)
   local used, tag = parse(try('GET', key) or '')
-  if not used or math.abs(tag - seen_tag) > 2048 then return end
+  if not used or math.abs(tag - seen.tag) > 2048 then return end
   local count = used - claim.cost
-  call('SET', key, count > 0 and format('%d%d', count, tag) or format('%d', tag), 'KEEPTTL')
+  return call('SET', key, count > 0 and format('%d%d', count, tag) or format('%d', tag), 'KEEPTTL')
 end
 `
 

@@ -159,7 +159,7 @@ func TestStoredFormat(t *testing.T) {
 	now := time.Unix(1_800_000_123, 0)
 	written := map[string]string{
 		"fixed":   `^1[1-9]\d{4}7165120$`,
-		"bucket":  `^[1-9]\d{4}00000131571428:4/7$`,
+		"bucket":  `^[1-9]\d{4}00000131571428:4/7-0$`,
 		"sliding": `^1800000123000000:\d+$`,
 	}
 	for name, build := range constructors {
@@ -183,7 +183,7 @@ func TestStoredFormat(t *testing.T) {
 			require.NoError(t, m.Set(key, "3123457165120"))
 			m.SetTTL(key, time.Minute)
 		case "bucket":
-			require.NoError(t, m.Set(key, "1234500000148714285:5/7"))
+			require.NoError(t, m.Set(key, "1234500000148714285:5/7-0"))
 			m.SetTTL(key, 25715*time.Millisecond)
 		case "sliding":
 			for _, serial := range []string{"1", "2", "3"} {

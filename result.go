@@ -125,8 +125,8 @@ func (r Result) Refund(ctx context.Context) error {
 		l.refundInMemory(paid.id, outcomes)
 		return nil
 	}
-	err := l.refundInRedis(ctx, paid.id, paid.cost, outcomes)
-	if err == nil {
+	returned, err := l.refundInRedis(ctx, paid.id, paid.cost, outcomes)
+	if returned {
 		l.forgetSpent(paid.id)
 	}
 	return err

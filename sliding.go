@@ -26,7 +26,7 @@ func NewSlidingWindow(s *Store, name string, rates ...Rate) (*SlidingWindow, err
 const maxSlidingLimit = 100_000
 
 // In a sliding reading, used is the number of admissions in the window, left is
-// the time until one more would fit, and wait the time until the claim would.
+// the time until one more would fit, and extra the time until the claim would.
 type sliding struct{}
 
 var slidingProgram = program{algorithm: sliding{}, code: "s", readingWidth: 5, storesEachUnit: true}.
@@ -45,15 +45,16 @@ end
 
 -- Runs command on the members of one admission, in pieces that fit Lua's stack.
 local function for_members(command, key, score, first, count)
-  local last = first + count - 1
+  local last, changed = first + count - 1, 0
   for from = first, last, 500 do
     local args = {}
     for serial = from, math.min(from + 499, last) do
       if command == 'ZADD' then args[#args + 1] = score end
       args[#args + 1] = format('%s:%d', score, serial)
     end
-    call(command, key, unpack(args))
+    changed = changed + call(command, key, unpack(args))
   end
+  return changed
 end
 `
 
@@ -102,13 +103,15 @@ end
 `
 
 const slidingRefundLua = `
-local function refund(key, claim, _, _, tag, admitted)
+local function refund(key, claim, seen)
   local ttl, newest = call('PTTL', key), time_at(key, '-1')
   if not newest then return end
   local now = clock(key, ttl, newest + claim.window, claim.window)
-  for_members('ZREM', key, format('%016d', admitted), tag, claim.cost)
+  if seen.now + claim.window <= now then return end
+  local removed = for_members('ZREM', key, format('%016d', seen.now), seen.tag, claim.cost)
   local remaining = time_at(key, '-1')
   if remaining and remaining < newest then expire(key, remaining + claim.window - now) end
+  return removed > 0
 end
 `
 
@@ -136,7 +139,7 @@ func (sliding) read(c *counter, cl claim, now int64) reading {
 		seen.left = untilBelow(min(seen.used, cl.limit))
 	}
 	if seen.used+cl.cost > cl.limit {
-		seen.wait = untilBelow(cl.limit - cl.cost + 1)
+		seen.extra = untilBelow(cl.limit - cl.cost + 1)
 	}
 	return seen
 }
@@ -169,7 +172,7 @@ func (sliding) refund(c *counter, cl claim, seen reading, now int64) {
 }
 
 func (sliding) judge(cl claim, seen reading, charging bool) quota {
-	q := quota{remaining: cl.limit - seen.used, reset: seen.left, wait: seen.wait}
+	q := quota{remaining: cl.limit - seen.used, reset: seen.left, wait: seen.extra}
 	if charging && q.wait == 0 {
 		q.remaining -= cl.cost
 		q.reset = cmp.Or(seen.left, cl.window)

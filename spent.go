@@ -54,7 +54,7 @@ func (l *limiter) noteSpent(id string, n int, outcomes []outcome, asked int64) {
 			quotas[i] = outcomes[i].quota
 		}
 		l.putSpent(row, id, now, asked+lasts, &spentKey{l.rates, quotas, cost, asked, now, asked + s.refusalMaxAge.Microseconds()})
-	case e != nil && e.Value.spent.rates != nil:
+	case e != nil && slices.Equal(e.Value.spent.rates, l.rates):
 		row.Delete(e)
 	}
 }

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"sync"
 	"testing"
 	"time"
@@ -306,6 +307,37 @@ func TestARefundGivesNothingForTokensThatHaveRefilled(t *testing.T) {
 	})
 }
 
+func TestRefundsOutOfOrderDoNotEnlargeABurst(t *testing.T) {
+	everywhere.run(t, func(t *testing.T, b *backend) {
+		for _, cost := range []int{5, 1} {
+			c := bucket.named(t, b.store, fmt.Sprint(cost), per(10, 100*minute))
+			first, second := c.admitted(10-cost, cost), c.admitted(cost, 0)
+			c.refund(first) // so second refills that much sooner
+			b.advance(time.Duration(10*cost-1) * minute)
+			c.admitted(9, 0)
+			b.advance(2 * minute)
+			c.refund(second)
+			assert.Equal(t, []int{1}, c.remaining())
+		}
+	})
+}
+
+func TestPromptRefundsInAnyOrderReturnEverything(t *testing.T) {
+	everywhere.runEach(t, func(t *testing.T, b *backend, a algorithm) {
+		c := a.on(t, b.store, per(53, day))
+		c.admitted(2, 51)
+		var paid []ratelimit.Result
+		for i := range 50 {
+			paid = append(paid, c.admitted(1, 50-i))
+		}
+		b.advance(minute)
+		for _, i := range rand.New(rand.NewPCG(1, 1)).Perm(len(paid)) {
+			c.refund(paid[i])
+		}
+		assert.Equal(t, []int{51}, c.remaining())
+	})
+}
+
 func TestAKeyThatLostItsTTLLocksNobodyOut(t *testing.T) {
 	damages := map[string][]any{"lost": {"persist"}, "far too long": {"expire", 100_000_000}}
 	redisOnes.runEach(t, func(t *testing.T, b *backend, a algorithm) {
@@ -321,7 +353,7 @@ func TestAKeyThatLostItsTTLLocksNobodyOut(t *testing.T) {
 }
 
 func TestAForeignValueFailsOnlyItsOwnKey(t *testing.T) {
-	foreign := [][]any{{"set", "text"}, {"set", "7"}, {"lpush", "x"}, {"zadd", 1, "x"}}
+	foreign := [][]any{{"set", "text"}, {"set", "7"}, {"set", "id-123456789012"}, {"lpush", "x"}, {"zadd", 1, "x"}}
 	redisOnes.runEach(t, func(t *testing.T, b *backend, a algorithm) {
 		var log logbook
 		c := a.on(t, ratelimit.NewRedisStore(b.rdb, patient, log.option()), per(1000, 365*day))

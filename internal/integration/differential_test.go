@@ -19,12 +19,13 @@ type ledger struct {
 	algorithm algorithm
 	window    time.Duration
 	entries   []*entry
-	fullAt    *big.Rat // a bucket's, in nanoseconds
+	fullAt    *big.Rat      // a bucket's, in nanoseconds
+	forward   time.Duration // how far refunds may have moved a bucket's admissions
 }
 
 type entry struct {
-	cost, limit int
-	lapses      time.Duration
+	cost, limit           int
+	made, lapses, forward time.Duration
 }
 
 func rat(d time.Duration) *big.Rat { return big.NewRat(int64(d), 1) }
@@ -85,7 +86,7 @@ func (l *ledger) charge(now time.Duration, cost, limit int) *entry {
 	if !l.live(now) {
 		l.entries = nil
 	}
-	e := &entry{cost, limit, now + l.window}
+	e := &entry{cost, limit, now, now + l.window, l.forward}
 	if l.algorithm == fixed && len(l.entries) > 0 {
 		e.lapses = l.entries[0].lapses
 	} else if l.algorithm == bucket {
@@ -97,12 +98,17 @@ func (l *ledger) charge(now time.Duration, cost, limit int) *entry {
 }
 
 func (l *ledger) refund(now time.Duration, e *entry) {
-	if l.algorithm == bucket && e.cost > 0 && l.live(now) && e.lapses > now && slices.Contains(l.entries, e) {
-		back := l.refillTime(e.cost, e.limit)
-		if owed := rat(e.lapses - now); owed.Cmp(back) < 0 {
+	back, token := l.refillTime(e.cost, e.limit), ceilMicro(l.refillTime(1, e.limit))
+	soonest := max(e.lapses-(l.forward-e.forward), e.made+ceilMicro(back)) - now
+	if l.algorithm == bucket && e.cost > 0 && l.live(now) && soonest > 0 && slices.Contains(l.entries, e) {
+		if owed := rat(min(e.lapses-now, (soonest + token - 1).Truncate(token))); owed.Cmp(back) < 0 {
 			back = owed
 		}
-		l.fullAt = new(big.Rat).Add(rat(now), new(big.Rat).Sub(l.debt(now, e.limit), back))
+		debt := l.debt(now, e.limit)
+		if soonest < ceilMicro(debt) {
+			l.forward += ceilMicro(back)
+		}
+		l.fullAt = new(big.Rat).Add(rat(now), debt.Sub(debt, back))
 	}
 	e.cost = 0
 }

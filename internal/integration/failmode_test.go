@@ -171,6 +171,34 @@ func TestFailLocal(t *testing.T) {
 	})
 }
 
+func TestFailLocalForgetsASpentKeyOnlyForGoodReason(t *testing.T) {
+	eachOnFakeRedis(t, func(t *testing.T, f *fakeRedis, a algorithm) {
+		store := f.store()
+		c := a.on(t, store, per(1, hour))
+		lapsed := c.admitted(1, 0)
+		f.advance(hour)
+		c.admitted(1, 0)
+		c.refund(lapsed)
+		a.on(t, store, per(5, day)).admitted(1, 4)
+		f.SetError("LOADING the dataset")
+		assert.False(t, c.spend(1).Allowed)
+	})
+}
+
+func TestAShortDeadlineIsNotSpentOnAProbe(t *testing.T) {
+	onFakeRedis(t, func(t *testing.T, f *fakeRedis) {
+		c := fixed.on(t, f.store(), per(5, day))
+		f.silent.Store(true)
+		c.spend(1)
+		time.Sleep(2 * time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), timeout/4)
+		defer cancel()
+		res, err := c.Allow(ctx, c.key)
+		require.NoError(t, err)
+		assert.True(t, res.Allowed && res.Degraded)
+	})
+}
+
 func TestFailOpenAndFailClosed(t *testing.T) {
 	eachOnFakeRedis(t, func(t *testing.T, f *fakeRedis, a algorithm) {
 		f.SetError("LOADING the dataset")
