@@ -121,7 +121,7 @@ func WithPrefix(prefix string) StoreOption { return func(c *storeConfig) { c.pre
 // down, whatever the client's own timeouts. Time spent queued for a node that is
 // answering does not count. The default is 500 ms.
 func WithTimeout(timeout time.Duration) StoreOption {
-	return func(c *storeConfig) { c.timeout = timeout }
+	return func(c *storeConfig) { c.timeout = min(timeout, 365*day) } // leaves room for sums
 }
 
 // WithFailMode sets how the store decides while Redis fails. The default is [FailLocal].

@@ -29,29 +29,35 @@ const (
 	spacing    = 100 * time.Microsecond
 )
 
-// A Line is the queue in front of one server. Set its fields before the first
-// call. It is safe for concurrent use, and runs no goroutine while idle.
-type Line[T any] struct {
-	// Send delivers a batch and records each outcome in its item. If it takes
-	// several round trips, it calls heard after each. An error means that the
-	// server is down. ctx ends when nobody is waiting for the batch any more.
-	Send func(ctx context.Context, items []*T, heard func()) error
-
+// A Server is what the lines to one server share. Set its fields before the first call.
+type Server struct {
 	// Timeout is how long the server may stay silent.
 	Timeout time.Duration
 
 	// Down is told that the server is down, before any caller is.
 	Down func(cause error)
 
-	mu        sync.Mutex
-	queued    []*batch[T] // oldest first
-	flying    []*batch[T] // in the order sent
-	starting  int         // senders that have yet to take a batch
+	mu        sync.Mutex // guards the lines too
 	lastHeard time.Time
 	roundTrip time.Duration // close to the shortest of late
 	slowest   time.Duration // close to the longest of late
-	maxItems  int           // the cap so far, or 0 at first
-	watching  bool          // the watchdog timer is set
+}
+
+// A Line is a queue of calls that may travel together. Set its fields before the
+// first call. It is safe for concurrent use, and runs no goroutine while idle.
+type Line[T any] struct {
+	*Server
+
+	// Send delivers a batch and records each outcome in its item. If it takes
+	// several round trips, it calls heard after each. An error means that the
+	// server is down. ctx ends when nobody is waiting for the batch any more.
+	Send func(ctx context.Context, items []*T, heard func()) error
+
+	queued   []*batch[T] // oldest first
+	flying   []*batch[T] // in the order sent
+	starting int         // senders that have yet to take a batch
+	maxItems int         // the cap so far, or 0 at first
+	watching bool        // the watchdog timer is set
 }
 
 type batch[T any] struct {
@@ -119,15 +125,13 @@ func (l *Line[T]) fly(busy bool) {
 	if busy {
 		runtime.Gosched() // callers that are ready to run join this batch
 	}
-	ctx, b := l.launch()
-	if b == nil {
-		return
+	if ctx, b := l.launch(); b != nil {
+		l.land(b, l.Send(ctx, b.items, func() {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			l.heard(b)
+		}))
 	}
-	var err error
-	if items := slices.DeleteFunc(b.items, func(item *T) bool { return item == nil }); len(items) > 0 {
-		err = l.Send(ctx, items, l.heardFunc(b))
-	}
-	l.land(b, err)
 }
 
 func (l *Line[T]) launch() (context.Context, *batch[T]) {
@@ -138,6 +142,10 @@ func (l *Line[T]) launch() (context.Context, *batch[T]) {
 	}
 	b := l.queued[0]
 	l.queued = slices.Delete(l.queued, 0, 1)
+	if b.items = slices.DeleteFunc(b.items, func(item *T) bool { return item == nil }); len(b.items) == 0 {
+		l.startSenders()
+		return nil, nil
+	}
 	l.flying = append(l.flying, b)
 
 	var ctx context.Context
@@ -149,14 +157,6 @@ func (l *Line[T]) launch() (context.Context, *batch[T]) {
 		time.AfterFunc(l.Timeout, l.watch)
 	}
 	return ctx, b
-}
-
-func (l *Line[T]) heardFunc(b *batch[T]) func() {
-	return func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.heard(b)
-	}
 }
 
 // heard restarts the timeout of b and of the batches that have been waiting
@@ -225,7 +225,7 @@ func (l *Line[T]) watch() {
 	for l.watching = false; len(l.flying) > 0 && !l.watching; {
 		waited := now.Sub(l.flying[0].silence)
 		untilDown := patience - min(waited, now.Sub(l.lastHeard))
-		// If later batches get through, and much faster, only this connection is stuck.
+		// If other batches get through, and much faster, only this connection is stuck.
 		untilStuck := patience + 4*l.slowest - waited
 		switch {
 		case untilDown <= 0:

@@ -25,8 +25,7 @@ type server struct {
 func onServer(t *testing.T, test func(*testing.T, *server)) {
 	synctest.Test(t, func(t *testing.T) {
 		s := new(server)
-		s.Timeout = timeout
-		s.Down = func(error) { s.downs++ }
+		s.Server = &Server{Timeout: timeout, Down: func(error) { s.downs++ }}
 		s.Send = func(_ context.Context, items []*time.Duration, _ func()) error {
 			s.mu.Lock()
 			s.sizes = append(s.sizes, len(items))
@@ -87,6 +86,16 @@ func TestBatchesGrowOnlyForAServerThatTakesThemQuickly(t *testing.T) {
 func TestADistantServerGetsMoreBatchesAtOnce(t *testing.T) {
 	onServer(t, func(t *testing.T, s *server) {
 		<-s.call(time.Millisecond, 1)
+
+		// A batch that all its callers left says nothing of the distance.
+		for range maxFlights {
+			s.call(time.Millisecond, maxWeight)
+		}
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel()
+		require.ErrorIs(t, s.Do(ctx, new(time.Duration), 1), context.Canceled)
+		time.Sleep(timeout)
+
 		var last <-chan outcome
 		for range 8 {
 			last = s.call(time.Millisecond, 1)
@@ -112,8 +121,9 @@ func TestSilenceFailsTheWholeLineOnce(t *testing.T) {
 func TestOneStuckConnectionFailsOnlyItsBatch(t *testing.T) {
 	onServer(t, func(t *testing.T, s *server) {
 		stuck := s.call(time.Minute, 1)
+		other := Line[time.Duration]{Server: s.Server, Send: s.Send}
 		for range 5 {
-			require.False(t, (<-s.call(time.Millisecond, 1)).failed)
+			require.NoError(t, other.Do(t.Context(), new(time.Millisecond), 1))
 			time.Sleep(timeout / 3)
 		}
 		assert.Equal(t, outcome{timeout + 4*time.Millisecond, true}, <-stuck)

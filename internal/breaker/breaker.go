@@ -32,7 +32,8 @@ type Breaker struct {
 	// down, and nil when it is back.
 	Changed func(cause error)
 
-	down atomic.Bool
+	down    atomic.Bool
+	telling sync.Mutex // keeps Changed in order, without holding up Check
 
 	mu        sync.Mutex
 	cause     error
@@ -48,10 +49,13 @@ func (b *Breaker) Down() bool { return b.down.Load() }
 func (b *Breaker) Trip(cause error) { b.set(cause) }
 
 func (b *Breaker) set(cause error) {
+	b.telling.Lock()
+	defer b.telling.Unlock()
 	b.mu.Lock()
-	defer b.mu.Unlock()
 	b.cause, b.lastCall = cause, time.Now()
-	if down := cause != nil; b.down.Swap(down) != down {
+	changed := b.down.Swap(cause != nil) != (cause != nil)
+	b.mu.Unlock()
+	if changed {
 		b.Changed(cause)
 	}
 }
@@ -63,9 +67,13 @@ func (b *Breaker) Check(ctx context.Context, probe func(context.Context) error) 
 	if trial == nil {
 		return cause
 	}
+	if deadline, ok := ctx.Deadline(); ok { // leave the caller time to do without the server
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2)
+		defer cancel()
+	}
 	select {
 	case <-ctx.Done():
-		return ctx.Err()
 	case <-trial.Done():
 	}
 	b.mu.Lock()

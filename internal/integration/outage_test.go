@@ -153,9 +153,20 @@ func TestTheFirstLogLineNamesAConfigurationMistake(t *testing.T) {
 			for range 10 {
 				assert.True(t, c.spend(1).Degraded)
 			}
-			assert.Regexp(t, `^[^\n]*Redis is down[^\n]*(`+mistake.cause+`)[^\n]*\n$`, log.String())
+			assert.Regexp(t, `^[^\n]*cause=[^\n]*(`+mistake.cause+`)[^\n]*\n$`, log.String())
 		}
 	})
+}
+
+func TestAMissingRightFailsOnlyTheAlgorithmThatNeedsIt(t *testing.T) {
+	s := redistest.Start(t, "user default on nopass ~* &* +@all -@sortedset")
+	var log logbook
+	store := ratelimit.NewRedisStore(s.Client(), patient, log.option())
+	for i := range 10 {
+		assert.True(t, sliding.on(t, store, per(10, day)).spend(1).Degraded)
+		fixed.on(t, store, per(10, day)).admitted(1, 9-i)
+	}
+	assert.Equal(t, 1, log.count("\n"), log.String())
 }
 
 func TestRedisIsDownAtTheStart(t *testing.T) {

@@ -26,6 +26,7 @@ type node struct {
 	*Runner
 	addr      string // empty for Runner.whole
 	breaker   breaker.Breaker
+	server    batch.Server
 	lines     sync.Map // *Script to *batch.Line[Call]
 	sharing   atomic.Pointer[sharing]
 	failedKey atomic.Pointer[string] // the last one tried while the node was down
@@ -35,11 +36,12 @@ type node struct {
 func (r *Runner) newNode(addr string) *node {
 	n := &node{Runner: r, addr: addr}
 	n.breaker.Timeout, n.breaker.Changed = r.Timeout, n.changed
+	n.server.Timeout, n.server.Down = r.Timeout, n.breaker.Trip
 	return n
 }
 
 func (n *node) newLine(send func(context.Context, []*Call, func()) error) *batch.Line[Call] {
-	return &batch.Line[Call]{Send: send, Timeout: n.Timeout, Down: n.breaker.Trip}
+	return &batch.Line[Call]{Server: &n.server, Send: send}
 }
 
 func (n *node) lineFor(s *Script) *batch.Line[Call] {
@@ -71,7 +73,7 @@ func (n *node) send(ctx context.Context, calls []*Call, heard func()) error {
 	for _, call := range calls {
 		switch err := call.err; {
 		case err == nil:
-		case isRouting(err):
+		case isLimited(err):
 			failure = err
 		case isReply(err) || isDial(err):
 			return err
@@ -175,11 +177,13 @@ func (n *node) changed(cause error) {
 	logger.Info("ratelimit: Redis is back")
 }
 
-// isRouting reports whether err concerns where one call's keys are.
-func isRouting(err error) bool {
-	return slices.ContainsFunc([]string{"TRYAGAIN", "MOVED", "ASK", "CROSSSLOT"}, func(code string) bool {
-		return redis.HasErrorPrefix(err, code)
-	})
+// isLimited reports whether err spares other calls: it concerns where one call's
+// keys are, or a command that the ACL denies to one script.
+func isLimited(err error) bool {
+	return slices.ContainsFunc([]string{
+		"TRYAGAIN", "MOVED", "ASK", "CROSSSLOT",
+		"The user executing the script", "ACL failure in script", // before and since Redis 7.2
+	}, func(prefix string) bool { return redis.HasErrorPrefix(err, prefix) })
 }
 
 // isReply reports whether err came from the server.
