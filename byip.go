@@ -23,7 +23,7 @@ func ByIP(opts ...IPOption) KeyFunc {
 	for _, opt := range opts {
 		opt(c)
 	}
-	if c.header != "" && !c.trustsAny() {
+	if c.header != "" && len(c.proxies) == 0 && !c.unixSocket {
 		c.err = fmt.Errorf("TrustHeader(%q) needs TrustProxies or TrustUnixSocket, or any client could send it", c.header)
 	}
 	if c.err != nil {
@@ -41,7 +41,10 @@ type ipConfig struct {
 	warning    sync.Once
 }
 
-func (c *ipConfig) trustsAny() bool { return len(c.proxies) > 0 || c.unixSocket }
+// isUnixSocket reports whether peer is an unnamed or abstract socket, or a path.
+func isUnixSocket(peer string) bool {
+	return peer == "" || strings.HasPrefix(peer, "@") || strings.Contains(peer, "/")
+}
 
 func (c *ipConfig) key(r *http.Request) (string, error) {
 	client := clientip.Parse(r.RemoteAddr)
@@ -49,13 +52,13 @@ func (c *ipConfig) key(r *http.Request) (string, error) {
 	case client.IsValid() && c.proxies.Contains(client):
 		client = c.forwarded(client, r.Header)
 	case client.IsValid():
-		if !c.trustsAny() && len(r.Header[forwardedFor]) > 0 && client.IsInternal() {
+		if len(r.Header[forwardedFor]) > 0 && client.IsInternal() {
 			c.warning.Do(func() {
 				slog.Warn("ratelimit: a private peer sends X-Forwarded-For, so all its clients share one quota; "+
 					"if it is your proxy, pass its network to ByIP(TrustProxies(...))", "peer", client.String())
 			})
 		}
-	case r.RemoteAddr != "" && !strings.HasPrefix(r.RemoteAddr, "@") && !strings.Contains(r.RemoteAddr, "/"):
+	case !isUnixSocket(r.RemoteAddr):
 		return "", fmt.Errorf("ratelimit: ByIP: the request's RemoteAddr %.64q is not an IP address", r.RemoteAddr)
 	case !c.unixSocket:
 		return "", fmt.Errorf("ratelimit: ByIP: the peer %.64q has no IP address; for a proxy on a Unix socket, pass TrustUnixSocket()", r.RemoteAddr)

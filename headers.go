@@ -1,9 +1,9 @@
 package ratelimit
 
 import (
-	"cmp"
 	"net/http"
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -42,11 +42,13 @@ func (which Headers) set(h http.Header, res *Result) {
 	if which == NoHeaders || res.Rate.Limit <= 0 { // a user's Limiter may give no rate
 		return
 	}
-	// All values are cut from one string, which takes one allocation in place of five.
+	// The values are written end to end and then cut apart, which takes two
+	// allocations in place of ten. One that is left out ends at 0.
 	text := make([]byte, 0, 256)
 	var ends [len(headerNames)]int
 	if which != XRateLimitHeaders {
-		policies := res.appendPolicies(make([]policy, 0, len(outcomeBuffer{})))
+		policies := res.appendPolicies(make([]policy, 0, 3))
+		rename(policies, h[policyHeader])
 		text = appendList(text, h[policyHeader], policies, false)
 		ends[0] = len(text)
 		text = appendList(text, h[quotaHeader], policies, true)
@@ -55,7 +57,7 @@ func (which Headers) set(h http.Header, res *Result) {
 	if which != IETFHeaders {
 		remaining := int64(max(res.Remaining, 0))
 		reset := time.Now().Add(max(res.ResetAfter, 0) + time.Second - 1).Unix()
-		if !res.Allowed || isTightest(h, remaining, reset) {
+		if isTightest(h, res.Allowed, remaining, reset) {
 			for i, n := range [...]int64{int64(res.Rate.Limit), remaining, reset} {
 				text = strconv.AppendInt(text, n, 10)
 				ends[2+i] = len(text)
@@ -68,6 +70,16 @@ func (which Headers) set(h http.Header, res *Result) {
 		if end > start {
 			values[i], start = all[start:end], end
 			h[headerNames[i]] = values[i : i+1 : i+1]
+		}
+	}
+}
+
+// rename numbers the policies whose names an outer middleware has used.
+func rename(policies []policy, earlier []string) {
+	taken := strings.Join(earlier, ",")
+	for i := 0; i < len(policies) && taken != ""; i++ {
+		for n, name := 2, policies[i].name; strings.Contains(taken, string(appendQuoted(nil, policies[i].name))); n++ {
+			policies[i].name = name + "-" + strconv.Itoa(n)
 		}
 	}
 }
@@ -108,37 +120,14 @@ func appendParam(text []byte, key string, n int64) []byte {
 	return strconv.AppendInt(append(text, key...), min(max(n, 0), maxLimit), 10)
 }
 
-// A policy is one rate as clients are told of it.
-type policy struct {
-	name      string
-	rate      Rate
-	remaining int
-	reset     time.Duration
-	violated  bool
-}
-
-// appendPolicies appends a policy for each rate. Several are told apart by their window.
-func (r *Result) appendPolicies(policies []policy) []policy {
-	name := cmp.Or(r.Name, "default")
-	if r.extra == nil || r.extra.outcomes == nil {
-		return append(policies, policy{name, r.Rate, r.Remaining, r.ResetAfter, !r.Allowed})
-	}
-	for i, o := range r.extra.outcomes {
-		var one Result
-		one.describe(r.receipt.limiter, "", i, o.quota)
-		policies = append(policies, policy{name + "-" + formatWindow(one.Rate.Window), one.Rate, one.Remaining, one.ResetAfter, !one.Allowed})
-	}
-	return policies
-}
-
 // isTightest reports whether a quota binds harder than the one already in h.
-func isTightest(h http.Header, remaining, reset int64) bool {
+func isTightest(h http.Header, allowed bool, remaining, reset int64) bool {
 	if len(h[remainingHeader]) == 0 {
 		return true
 	}
 	otherRemaining, err := strconv.ParseInt(h.Get(remainingHeader), 10, 64)
 	otherReset, _ := strconv.ParseInt(h.Get(resetHeader), 10, 64)
-	return err != nil || remaining < otherRemaining || remaining == otherRemaining && reset > otherReset
+	return err != nil || !allowed && otherRemaining > 0 || remaining < otherRemaining || remaining == otherRemaining && reset > otherReset
 }
 
 // seconds rounds d up.

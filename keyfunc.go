@@ -3,6 +3,7 @@ package ratelimit
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"slices"
 	"strconv"
@@ -14,7 +15,7 @@ import (
 //
 // It returns [ErrNoKey] or an empty key if the request has none, and may return
 // a [RequestError] to choose the answer. Those of this package, if misconfigured,
-// return an error that says so for every request.
+// log why at once and return that error for every request.
 type KeyFunc func(*http.Request) (string, error)
 
 // ErrNoKey means that a request has no key. The middleware answers it with 400.
@@ -37,6 +38,7 @@ func (f KeyFunc) call(r *http.Request) (string, error) {
 
 func misconfigured(format string, args ...any) KeyFunc {
 	err := fmt.Errorf("ratelimit: "+format, args...)
+	slog.Error(err.Error())
 	return func(*http.Request) (string, error) { return "", err }
 }
 

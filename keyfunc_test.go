@@ -43,6 +43,7 @@ var clients = []struct{ name, peer, forwarded, want string }{
 	{"mapped", "[::ffff:203.0.113.7]:1", "", "203.0.113.7"},
 	{"NAT64", "[64:ff9b::cb00:7107]:1", "", "203.0.113.7"},
 	{"local NAT64", "[64:ff9b:1::cb00:7107]:1", "", "203.0.113.7"},
+	{"local NAT64 under a /64", "[64:ff9b:1:0:cb:71:700:0]:1", "", "64:ff9b:1:0:cb:71:700:0"},
 	{"translated", "[::ffff:0:cb00:7107]:1", "", "203.0.113.7"},
 	{"compatible", "[::203.0.113.7]:1", "", "203.0.113.7"},
 	{"6to4", "[2002:cb00:7107:abcd::1]:1", "", "203.0.113.7"},
@@ -98,9 +99,13 @@ func TestByIPWarnsOnceOfAnUntrustedProxy(t *testing.T) {
 		assert.Equal(t, "10.0.0.1", must(key(from("10.0.0.1:80", "198.51.100.1"))))
 	}
 	assert.Equal(t, 1, strings.Count(log.String(), "TrustProxies"))
+
+	must(ratelimit.ByIP(trustTen)(from("172.17.0.1:80", "198.51.100.1")))
+	assert.Contains(t, log.String(), "peer=172.17.0.1", "the wrong network is trusted")
 }
 
 func TestMisconfiguredKeyFuncsSayWhy(t *testing.T) {
+	log := captureLog(t)
 	for want, key := range map[string]ratelimit.KeyFunc{
 		`ByQuery("")`:                         ratelimit.ByQuery(""),
 		`ByHeader("X-Key:")`:                  ratelimit.ByHeader("X-Key:"),
@@ -116,6 +121,7 @@ func TestMisconfiguredKeyFuncsSayWhy(t *testing.T) {
 		require.ErrorContains(t, err, want)
 		require.NotErrorIs(t, err, ratelimit.ErrNoKey)
 	}
+	assert.Equal(t, 9, strings.Count(log.String(), "level=ERROR"))
 }
 
 func TestByHeader(t *testing.T) {
@@ -183,7 +189,7 @@ func FuzzByIP(f *testing.F) {
 		if err != nil {
 			require.Empty(t, got)
 		} else if addr, err := netip.ParseAddr(got); err == nil {
-			require.True(t, addr.Is4())
+			require.True(t, addr.Is4() || strings.HasPrefix(got, "64:ff9b:1:"))
 			require.Equal(t, addr.String(), got)
 		} else {
 			require.Equal(t, netip.PrefixFrom(netip.MustParsePrefix(got).Addr(), 64).Masked().String(), got)

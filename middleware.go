@@ -14,7 +14,8 @@ import (
 // handler only if l allows it. Otherwise it answers as [Reject] does.
 //
 // The wrapped handler is safe for concurrent use if the callbacks are. They run in
-// this order: skip, limiter, key, cost, observer.
+// this order: skip, limiter, key, cost, observer. A misconfigured middleware logs
+// why at once, and answers every request with 500.
 func Middleware(l Limiter, key KeyFunc, opts ...Option) func(http.Handler) http.Handler {
 	m := newMiddleware(opts)
 	m.limiter, m.key = l, key
@@ -23,6 +24,9 @@ func Middleware(l Limiter, key KeyFunc, opts ...Option) func(http.Handler) http.
 		m.err = errors.New("ratelimit: Middleware: the KeyFunc is nil; pass one such as ByIP()")
 	case l == nil && m.limiterFor == nil:
 		m.err = errors.New("ratelimit: Middleware: the Limiter is nil; pass one, or WithLimiterFor")
+	}
+	if m.err != nil {
+		slog.Error(m.err.Error())
 	}
 	return func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { m.serve(w, r, next) })
@@ -67,7 +71,7 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 	if err == nil {
 		res, err = m.decide(r, l)
 	}
-	if m.reject(w, r, l, &res, err) {
+	if m.respond(w, r, l, &res, err) {
 		return
 	}
 	if m.countIf != nil && err == nil && res.Allowed {
@@ -110,7 +114,7 @@ func (m *middleware) choose(r *http.Request) (Limiter, error) {
 			l = own
 		}
 	}
-	// This is a failed constructor or a miss in a map, not a wish for no limit.
+	// A nil pointer comes from a mistake, not from a wish for no limit.
 	if l != nil && isNil(l) {
 		return nil, fmt.Errorf("ratelimit: the Limiter is a nil %T; for no limit, WithLimiterFor returns a plain nil", l)
 	}
@@ -138,12 +142,14 @@ func (m *middleware) decide(r *http.Request, l Limiter) (Result, error) {
 	return l.AllowN(ctx, key, cost)
 }
 
-// builtIn is a Limiter of this package, or one that embeds it.
+// builtIn is a Limiter of this package, or one that embeds it. It knows a dry run
+// by the context, and has its store's logger.
 type builtIn interface{ logger() *slog.Logger }
 
 func (l *limiter) logger() *slog.Logger { return l.store.logger() }
 
-// An Option configures [Middleware] or [Reject].
+// An Option configures [Middleware] or [Reject]. Its callback, if it has one, runs
+// on each request's goroutine, and so must be safe for concurrent use.
 type Option func(*middleware)
 
 // WithSkip lets the requests for which skip is true pass uncounted, with no
@@ -152,7 +158,8 @@ func WithSkip(skip func(*http.Request) bool) Option { return func(m *middleware)
 
 // WithLimiterFor picks the limiter for each request, such as that of a tenant's
 // plan. If it returns nil, the middleware's own limiter applies; if that is nil
-// too, the request has no limit.
+// too, the request has no limit, so return an error for a plan that is unknown.
+// By default the middleware's own limiter applies to all.
 func WithLimiterFor(pick func(*http.Request) (Limiter, error)) Option {
 	return func(m *middleware) { m.limiterFor = pick }
 }
@@ -167,7 +174,9 @@ func WithCost(cost func(*http.Request) (int, error)) Option {
 // request is charged before the handler runs, and refunded afterwards if it does
 // not count; a panic keeps the charge. By default all responses count.
 //
-// This option alone wraps the ResponseWriter. Flushing and hijacking still work.
+// Whatever writes the status, such as a middleware that renders errors, belongs
+// inside this one. This option alone wraps the ResponseWriter; flushing and
+// hijacking still work.
 func WithCountIf(count func(status int) bool) Option {
 	return func(m *middleware) { m.countIf = count }
 }
@@ -184,7 +193,7 @@ func WithObserver(observe func(*http.Request, Result, error)) Option {
 	return func(m *middleware) { m.observer = observe }
 }
 
-// WithLimitHandler replaces the default 429. The rate-limit headers, Retry-After
+// WithLimitHandler replaces the default answer to a refusal. The rate-limit headers, Retry-After
 // and Cache-Control are already set; handle writes the status and the body.
 func WithLimitHandler(handle func(http.ResponseWriter, *http.Request, Result)) Option {
 	return func(m *middleware) { m.onLimit = handle }

@@ -71,8 +71,8 @@ func formatWindow(d time.Duration) string {
 	return text
 }
 
-// ParseRate reads a rate such as "5/10s", "3/1h30m", "100/minute" or "5 per 10
-// seconds". It ignores letter case and extra white space. The units run from
+// ParseRate reads a rate such as "5/10s", "3/1h30m", "100/minute", "5 per 10
+// seconds", "5 in 10s" or "1 request every 2 days". It ignores letter case and extra white space. The units run from
 // milliseconds to weeks; "m" is a minute and a day is 24 hours. Months and years
 // are refused, because their length varies.
 func ParseRate(s string) (Rate, error) {
@@ -86,6 +86,8 @@ func ParseRate(s string) (Rate, error) {
 var (
 	rateSyntax = regexp.MustCompile(`^(.*?) ?(?:requests?|reqs?|r)? ?(?:/|per|every| in ) ?(.*)$`)
 	termSyntax = regexp.MustCompile(`^(\d*\.?\d+)? ?([a-z]*) ?`)
+
+	unitSymbols = map[time.Duration]string{time.Millisecond: "ms", time.Second: "s", time.Minute: "m", time.Hour: "h"}
 )
 
 func parseRate(s string) (Rate, error) {
@@ -129,7 +131,7 @@ func parseWindow(text string) (time.Duration, error) {
 		}
 		// ParseDuration reads decimals exactly, but no unit above an hour.
 		base := min(unit, time.Hour)
-		length, err := time.ParseDuration(number + strings.TrimPrefix(formatWindow(base), "1"))
+		length, err := time.ParseDuration(number + unitSymbols[base])
 		if err != nil || length > (maxWindow-sum)/(unit/base) {
 			return 0, fmt.Errorf("the window %q is longer than %s", text, formatWindow(maxWindow))
 		}

@@ -31,13 +31,13 @@ const (
 //	any other error        500, logged, without the error's text
 //
 // Of the options, it uses [WithHeaders], [WithLimitHandler], [WithErrorHandler] and
-// [WithObserver].
+// [WithObserver]. [WithDryRun] is an error here, as the call has been charged.
 func Reject(w http.ResponseWriter, r *http.Request, res Result, err error, opts ...Option) bool {
 	m := newMiddleware(opts)
 	if m.dryRun {
 		m.dryRun, m.err = false, errors.New("ratelimit: Reject can't take WithDryRun, because the live count is already charged")
 	}
-	return m.reject(w, r, nil, &res, cmp.Or(m.err, err))
+	return m.respond(w, r, nil, &res, cmp.Or(m.err, err))
 }
 
 // A RequestError from any callback is sent to the client as it is. A
@@ -50,7 +50,8 @@ type RequestError struct {
 // Error returns the status and the message.
 func (e RequestError) Error() string { return fmt.Sprintf("ratelimit: %d %s", e.Status, e.Message) }
 
-func (m *middleware) reject(w http.ResponseWriter, r *http.Request, l Limiter, res *Result, err error) bool {
+// respond reports whether it has written the response.
+func (m *middleware) respond(w http.ResponseWriter, r *http.Request, l Limiter, res *Result, err error) bool {
 	if m.observer != nil {
 		m.observer(r, *res, err)
 	}
@@ -120,14 +121,14 @@ func logError(l Limiter, r *http.Request, err error) {
 		logger = own.logger()
 	}
 	// The URL is left out, because it may hold the key.
-	logger.ErrorContext(r.Context(), "ratelimit: a request could not be counted", "pattern", r.Pattern, "error", err)
+	logger.ErrorContext(r.Context(), "ratelimit: limiting a request failed", "pattern", r.Pattern, "error", err)
 }
 
 func writeError(w http.ResponseWriter, r *http.Request, err error) {
 	answer := answerFor(err)
 	w.Header().Set("Cache-Control", "no-store")
-	if answer.Message == tooCostlyText {
-		writeRefusal(w, r, tooCostlyText, nil)
+	if errors.Is(err, ErrCostExceedsLimit) {
+		writeRefusal(w, r, answer.Message, nil)
 		return
 	}
 	if errors.Is(err, ErrUnavailable) {

@@ -66,6 +66,15 @@ func TestSeveralRatesAndStackedLimits(t *testing.T) {
 	})
 }
 
+func TestStackedLimitsOfOneNameAndASpentOuterOne(t *testing.T) {
+	h := ratelimit.Middleware(inMemory("api", per(2, time.Hour)), ratelimit.ByIP())(byIP(inMemory("api", per(1, time.Minute))))
+	get(h, "/")
+	w := get(h, "/")
+	assert.Equal(t, http.StatusTooManyRequests, w.Code)
+	assert.Equal(t, `"api";q=2;w=3600, "api-2";q=1;w=60`, w.Header().Get("Ratelimit-Policy"))
+	assert.Equal(t, "2", w.Header().Get("X-Ratelimit-Limit"))
+}
+
 func TestWithHeaders(t *testing.T) {
 	for which, want := range map[ratelimit.Headers][]string{
 		ratelimit.IETFHeaders:       {"Content-Type", "Ratelimit", "Ratelimit-Policy"},

@@ -1,6 +1,7 @@
 package ratelimit
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
@@ -99,10 +100,33 @@ func (r *Result) describe(l *limiter, id string, rate int, q quota) {
 	}
 }
 
-// Refund gives back what this admission was charged. Only the first call counts,
-// among all copies of the Result, even if it fails. It does nothing for a refusal,
-// or once the admission has lapsed, refilled or been reset. If Redis fails it
-// returns [ErrUnavailable].
+// A policy is one rate as clients are told of it.
+type policy struct {
+	name      string
+	rate      Rate
+	remaining int
+	reset     time.Duration
+	violated  bool
+}
+
+// appendPolicies appends a policy for each rate. Several are told apart by their window.
+func (r *Result) appendPolicies(policies []policy) []policy {
+	name := cmp.Or(r.Name, "default")
+	if r.extra == nil || r.extra.outcomes == nil {
+		return append(policies, policy{name, r.Rate, r.Remaining, r.ResetAfter, !r.Allowed})
+	}
+	for i, o := range r.extra.outcomes {
+		var one Result
+		one.describe(r.receipt.limiter, "", i, o.quota)
+		policies = append(policies, policy{name + "-" + formatWindow(one.Rate.Window), one.Rate, one.Remaining, one.ResetAfter, !one.Allowed})
+	}
+	return policies
+}
+
+// Refund gives back what this admission was charged. It is tried only once among
+// all copies of the Result, not counting calls whose ctx had already ended. It does
+// nothing for a refusal, or once the admission has lapsed, refilled or been reset.
+// If Redis fails it returns [ErrUnavailable].
 func (r Result) Refund(ctx context.Context) error {
 	paid := r.receipt
 	if paid.refunded == nil {

@@ -140,6 +140,7 @@ func WithRefusalCache(maxAge time.Duration) StoreOption {
 	return func(c *storeConfig) { c.refusalMaxAge = maxAge }
 }
 
-// WithLogger sets the logger of the store, and of the middleware around its
-// limiters. The default is [slog.Default].
+// WithLogger sets the logger of the store. The middleware uses it too, once it has
+// one of the store's limiters in hand. The default, and the logger for all else,
+// is [slog.Default].
 func WithLogger(logger *slog.Logger) StoreOption { return func(c *storeConfig) { c.log = logger } }

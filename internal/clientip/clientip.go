@@ -88,7 +88,8 @@ func (a Addr) Group(ipv6Bits int) string {
 	}
 	var buf [len("ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff/128")]byte
 	addr := carriedIPv4(a.Addr)
-	if addr.Is4() || ipv6Bits == addr.BitLen() {
+	// What is left of localNAT64 has one address for each IPv4 client.
+	if addr.Is4() || ipv6Bits == addr.BitLen() || localNAT64.Contains(addr) {
 		return string(addr.AppendTo(buf[:0]))
 	}
 	return string(netip.PrefixFrom(addr, ipv6Bits).Masked().AppendTo(buf[:0]))
