@@ -10,7 +10,7 @@ import (
 type tenant struct {
 	ID           string
 	Unlimited    bool
-	Burst, Daily ratelimit.Rate // in JSON or YAML: "10/s", "1000/day"
+	Burst, Daily ratelimit.Rate `json:",omitzero"` // such as "10/s", "1000/day"
 }
 
 // All plans have one name, so that usage carries over to a new plan.

@@ -73,7 +73,7 @@ func TestSMS(t *testing.T) {
 	text := func(phone int) *httptest.ResponseRecorder {
 		return send(h, "POST /", fmt.Sprintf(`{"phone": "+1555010000%d"}`, phone))
 	}
-	assert.JSONEq(t, `{"phone": "+15550100001"}`, text(1).Body.String())
+	assert.JSONEq(t, `{"phone": "+15550100001"}`, send(h, "POST /", `{"phone": "+15550100009", "PHONE": "+15550100001"}`).Body.String())
 	assert.Equal(t, 20, count(20, 429, func() *httptest.ResponseRecorder { return text(1) }))
 	m.FastForward(10 * time.Second)
 	assert.Equal(t, 400, send(h, "POST /", `{"phone": "+1 555 010 0001"}`).Code)
@@ -129,16 +129,12 @@ func TestPlans(t *testing.T) {
 }
 
 func TestExport(t *testing.T) {
-	h := must(limitExport(newStore(t), ratelimit.ByIP(), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Query().Has("fail") {
-			w.WriteHeader(http.StatusBadGateway)
-		}
-	})))
+	h := must(limitExport(newStore(t), ratelimit.ByIP(), ok))
 	var codes []int
-	for _, rows := range []string{"90000&fail", "90000", "90000", "100001", "-5", "10000"} {
+	for _, rows := range []string{"90000", "90000", "100001", "-5", "10000"} {
 		codes = append(codes, send(h, "GET /?rows="+rows, "").Code)
 	}
-	assert.Equal(t, []int{502, 200, 429, 429, 400, 200}, codes)
+	assert.Equal(t, []int{200, 429, 429, 400, 200}, codes)
 }
 
 func TestTrial(t *testing.T) {

@@ -43,6 +43,7 @@ func onGin(limit middleware, login gin.HandlerFunc) http.Handler {
 func withCORS(h http.Handler) http.Handler {
 	return cors.New(cors.Options{
 		AllowedOrigins: []string{"https://app.example.com"},
+		AllowedHeaders: []string{"Authorization", "Content-Type"},
 		ExposedHeaders: []string{
 			"Retry-After", "RateLimit", "RateLimit-Policy",
 			"X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset",

@@ -28,11 +28,14 @@ func limitSMS(rdb redis.UniversalClient, send http.Handler) (http.Handler, error
 var e164 = regexp.MustCompile(`^\+[1-9]\d{6,14}$`)
 
 func byPhone(r *http.Request) (string, error) {
-	body, err := io.ReadAll(http.MaxBytesReader(nil, r.Body, 4096))
-	r.Body = io.NopCloser(bytes.NewReader(body)) // for the handler
-	var form struct{ Phone string }
-	if err != nil || json.Unmarshal(body, &form) != nil || !e164.MatchString(form.Phone) {
+	var form struct {
+		Phone string `json:"phone"`
+	}
+	if json.NewDecoder(io.LimitReader(r.Body, 4096)).Decode(&form) != nil || !e164.MatchString(form.Phone) {
 		return "", ratelimit.RequestError{Status: http.StatusBadRequest, Message: `Send {"phone": "+15550100123"}.`}
 	}
-	return form.Phone, nil
+	// The handler gets the number that was counted, even from a body that held two.
+	body, err := json.Marshal(form)
+	r.Body, r.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
+	return form.Phone, err
 }
