@@ -53,7 +53,7 @@ func (w workload) turn(who contender, s setup, servers nodes, duration time.Dura
 	var caller func() decide
 	if who.middleware != nil {
 		handler = who.middleware(s)(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusOK) }))
-		caller = func() decide { return through(handler) }
+		caller = func() decide { return through(handler, w.wrk) }
 	} else {
 		direct := who.direct(s)
 		caller = func() decide { return direct }
@@ -153,15 +153,17 @@ func (w *nullWriter) Header() http.Header         { return w.header }
 func (w *nullWriter) Write(p []byte) (int, error) { return len(p), nil }
 func (w *nullWriter) WriteHeader(status int)      { w.status = status }
 
-// through returns one caller's way through a handler, with the key as the client's address.
-func through(handler http.Handler) decide {
+// through returns one caller's way through a handler, with the key as the client's
+// address: the peer's own, or that which a proxy on loopback forwards.
+func through(handler http.Handler, proxied bool) decide {
 	w := &nullWriter{header: http.Header{}}
-	forwarded := []string{""}
 	r := must(http.NewRequest(http.MethodGet, "/", nil))
-	r.Header["X-Forwarded-For"] = forwarded
 	return func(_ context.Context, key string) (bool, error) {
 		clear(w.header)
-		w.status, r.RemoteAddr, forwarded[0] = 0, key+":4000", key
+		if w.status, r.RemoteAddr = 0, key+":4000"; proxied {
+			r.RemoteAddr = "127.0.0.1:4000"
+			r.Header.Set("X-Forwarded-For", key)
+		}
 		handler.ServeHTTP(w, r)
 		return w.status == http.StatusOK, nil
 	}

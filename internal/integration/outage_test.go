@@ -158,6 +158,14 @@ func TestTheFirstLogLineNamesAConfigurationMistake(t *testing.T) {
 	})
 }
 
+func TestTheManualsACLIsEnoughOnCluster(t *testing.T) {
+	node := redistest.StartCluster(t, 1).Primaries[0]
+	node.Do("acl", "setuser", "ratelimit", "on", ">password", "~rate-limit:*",
+		"+@read", "+@write", "+@scripting", "+@connection", "+time", "+cluster|shards", "+cluster|slots")
+	rdb := redistest.Closing(t, redis.NewClusterClient(&redis.ClusterOptions{Addrs: []string{node.Addr}, Username: "ratelimit", Password: "password"}))
+	assert.Equal(t, 5, race(t, 50, sliding.on(t, ratelimit.NewRedisStore(rdb, patient), per(5, day))))
+}
+
 func TestAMissingRightFailsOnlyTheAlgorithmThatNeedsIt(t *testing.T) {
 	s := redistest.Start(t, "user default on nopass ~* &* +@all -@sortedset")
 	var log logbook
