@@ -22,8 +22,9 @@ const (
 	maxItems  = 128
 	maxWeight = 4096
 
-	// Two batches in flight keep both ends working. A distant server gets one
+	// Two batches in flight keep both ends working. A distant server gets up to one
 	// for each spacing of its round trip, so that a call seldom queues for longer.
+	// They are added one by one, and only while they do not queue at the server.
 	minFlights = 2
 	maxFlights = 16
 	spacing    = 100 * time.Microsecond
@@ -39,6 +40,7 @@ type Server struct {
 
 	mu        sync.Mutex // guards the lines too
 	lastHeard time.Time
+	flights   int           // how many batches a line may have in flight, or 0 at first
 	roundTrip time.Duration // close to the shortest of late
 	slowest   time.Duration // close to the longest of late
 }
@@ -113,7 +115,7 @@ func (l *Line[T]) batchWithRoom(weight int) *batch[T] {
 
 // startSenders starts a sender for each batch that may leave and has none.
 func (l *Line[T]) startSenders() {
-	room := min(max(int(l.roundTrip/spacing), minFlights), maxFlights)
+	room := max(l.flights, minFlights)
 	for l.starting < len(l.queued) && l.starting+len(l.flying) < room {
 		l.starting++
 		go l.fly(len(l.flying) > 0)
@@ -207,6 +209,11 @@ func (l *Line[T]) learn(items int, took time.Duration) {
 	if excess < l.Timeout/32 {
 		l.maxItems = min(max(l.maxItems, 2*items), maxItems)
 	}
+	step := -1
+	if excess < max(l.Timeout/32, l.roundTrip/2) {
+		step = 1
+	}
+	l.flights = min(max(l.flights, minFlights)+step, int(l.roundTrip/spacing), maxFlights)
 	// Creep up slowly: a long trip is more often a full batch than a far server.
 	l.roundTrip += min(excess, l.roundTrip) / 1024
 }

@@ -85,7 +85,9 @@ func TestBatchesGrowOnlyForAServerThatTakesThemQuickly(t *testing.T) {
 
 func TestADistantServerGetsMoreBatchesAtOnce(t *testing.T) {
 	onServer(t, func(t *testing.T, s *server) {
-		<-s.call(time.Millisecond, 1)
+		for range 8 {
+			<-s.call(time.Millisecond, 1)
+		}
 
 		// A batch that all its callers left says nothing of the distance.
 		for range maxFlights {
@@ -101,6 +103,31 @@ func TestADistantServerGetsMoreBatchesAtOnce(t *testing.T) {
 			last = s.call(time.Millisecond, 1)
 		}
 		assert.Equal(t, outcome{time.Millisecond, false}, <-last)
+	})
+}
+
+func TestASlowServerIsNotTakenForADistantOne(t *testing.T) {
+	onServer(t, func(t *testing.T, s *server) {
+		thread, inFlight, most := make(chan struct{}, 1), 0, 0
+		s.Send = func(context.Context, []*time.Duration, func()) error {
+			s.mu.Lock()
+			inFlight++
+			most = max(most, inFlight)
+			s.mu.Unlock()
+			thread <- struct{}{}
+			time.Sleep(timeout / 10)
+			<-thread
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			inFlight--
+			return nil
+		}
+		var last <-chan outcome
+		for range 50 {
+			last = s.call(0, maxWeight)
+		}
+		assert.False(t, (<-last).failed)
+		assert.LessOrEqual(t, most, minFlights+1)
 	})
 }
 

@@ -60,6 +60,9 @@ func (n *node) run(ctx context.Context, line *batch.Line[Call], call *Call) ([]i
 		}
 	}
 	if err := line.Do(ctx, call, call.Weight); err != nil {
+		if ctx.Err() == nil && !n.breaker.Down() { // one connection is stuck
+			n.Warn(err)
+		}
 		return nil, err
 	}
 	return call.reply, call.err
