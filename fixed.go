@@ -56,16 +56,17 @@ local function read(key, claim, serial)
   if eager and claim.sole and left > 0 and left <= window then
     local sum = try('INCRBY', key, claim.step or step(claim))
     if type(sum) == 'number' then
-      local tag = sum % 1e12
+      local tag = sum % 1e12 -- inexact above 2^53, so the count is rounded
       local count = (sum - tag) / 1e12 + 0.5
       count = count - count % 1
-      if count <= claim.limit and tag > 1e11 - 1e4 then return false, count - claim.cost, left, tag end
+      local ours = tag > 1e11 - 1e4
+      if ours and count <= claim.limit then return false, count - claim.cost, left, tag end -- charged already
       call('DECRBY', key, claim.step)
     end
     eager = false
   end
 
-  if left ~= -2000 then
+  if left ~= -2000 then -- the key exists
     local used, tag = parse(try('GET', key))
     if not used then return end
     if left < 0 or left > window then -- the TTL was lost, or the clock set back
@@ -80,7 +81,7 @@ local function read(key, claim, serial)
     if rest > 0 and rest < 1000 then return false, used, left + rest, tag end
     if left > 0 then return false, used, left, tag end
     if rest > 0 and rest < 2^23 - 1e5 then return false, used, 1000, tag end
-    call('DEL', key)
+    call('DEL', key) -- the window has just ended
   end
   return true, 0, 0, (1e4 + (ARGV[1] + serial) % 9e4) * 1e7 + (time or read_time()) % 2^23
 end
