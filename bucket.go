@@ -32,7 +32,7 @@ type bucket struct{}
 var bucketProgram = program{algorithm: bucket{}, code: "b", readingWidth: 5}.
 	withLua(bucketLua+bucketDecideLua, bucketLua+bucketRefundLua)
 
-// The value in Redis is a tag of 5 random digits and the last 14 digits of the
+// The value in Redis is a tag of 5 serial digits and the last 14 digits of the
 // microsecond, which Redis stores as one integer. Any parts and extra follow as
 // ":parts/limit-extra".
 const bucketLua = luaClock + `

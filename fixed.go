@@ -31,7 +31,7 @@ var fixedProgram = program{algorithm: fixed{}, code: "f", readingWidth: 3}.
 	withLua(fixedDecideLua, fixedRefundLua)
 
 // The value in Redis is the count, unless 0, followed by a tag of 12 digits: 5
-// random ones, and the microsecond at which the window opened modulo 2^23. Below
+// from a serial number, and the microsecond at which the window opened modulo 2^23. Below
 // a count of 9 million, that is one integer to Redis.
 const fixedLua = `
 local function parse(value)

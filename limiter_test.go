@@ -236,6 +236,18 @@ func TestFastForwardNeedsNoSetup(t *testing.T) {
 	}
 }
 
+func TestKeysOpenedInTurnGetDistinctTags(t *testing.T) {
+	m, store := miniredisStore(t)
+	m.SetTime(time.Unix(1_800_000_000, 0))
+	l, values := must(ratelimit.NewTokenBucket(store, "api", per(1, time.Hour))), map[string]bool{}
+	for range 1000 {
+		allow(t, l, "a")
+		values[must(m.Get(m.Keys()[0]))] = true
+		m.FlushAll()
+	}
+	assert.Len(t, values, 1000)
+}
+
 func TestAKnownKeyInMemoryAllocatesNothing(t *testing.T) {
 	for _, build := range constructors {
 		l := must(build(ratelimit.NewMemoryStore(), "api", per(100, time.Hour)))

@@ -9,14 +9,16 @@ import (
 	"errors"
 	"math/rand/v2"
 	"slices"
+	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
 )
 
 // A Script serves any number of calls in one run. KEYS holds the keys of each
-// call in turn. ARGV[1] is a random number below 10^12. After it, each series of
-// calls with equal arguments has its length and then those arguments. The reply
-// is a flat list with the same number of integers for each key.
+// call in turn. ARGV[1] is the first of as many fresh serial numbers as the calls
+// weigh. After it, each series of calls with equal arguments has its length and
+// then those arguments. The reply is a flat list with the same number of integers
+// for each key.
 type Script struct {
 	source, sha any // strings, boxed once
 	replyWidth  int
@@ -33,11 +35,18 @@ type Call struct {
 	Script *Script
 	Keys   []string // at least one, all with the same {hash tag}
 	Args   []any    // of comparable types
-	Weight int      // roughly, how many elements it may write
+	Weight int      // how many elements it may write; at least one for each key
 
 	reply []int64
 	err   error
 }
+
+// Serial numbers count up, so that a process does not soon repeat even their last
+// digits, from a random start, so that processes differ.
+var (
+	firstSerial  = rand.Int64N(1e12) //nolint:gosec // It is no secret.
+	serialsTaken atomic.Int64
+)
 
 var errShortReply = errors.New("the script's reply is too short")
 
@@ -55,7 +64,9 @@ func newCommand(ctx context.Context, calls []*Call, withSource bool) *command {
 	const header = 3
 	first := calls[0]
 	args := make([]any, header, header+len(calls)*len(first.Keys)+2+len(first.Args))
+	var weight int64
 	for _, call := range calls {
+		weight += int64(call.Weight)
 		for _, key := range call.Keys {
 			args = append(args, key)
 		}
@@ -65,7 +76,7 @@ func newCommand(ctx context.Context, calls []*Call, withSource bool) *command {
 		args[0], args[1] = "eval", first.Script.source
 	}
 
-	args = append(args, rand.Int64N(1e12)) //nolint:gosec // Distinct is enough; it is no secret.
+	args = append(args, firstSerial+serialsTaken.Add(weight)-weight)
 	for rest := calls; len(rest) > 0; {
 		n := 1
 		for n < len(rest) && slices.Equal(rest[n].Args, rest[0].Args) {
