@@ -8,6 +8,7 @@ package redistest
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -86,14 +87,21 @@ func Start(t T, config ...string) *Server { return start(t, config) }
 func start(t T, config []string, flags ...string) *Server {
 	t.Helper()
 	program := Program(t, cmp.Or(os.Getenv("REDIS_SERVER"), "redis-server"))
-	s := &Server{t: t, dir: t.TempDir(), Port: FreePort()}
-	s.Addr = "127.0.0.1:" + s.Port
+	s := &Server{t: t, dir: t.TempDir()}
 	file := filepath.Join(s.dir, "redis.conf")
-	config = append([]string{"bind 127.0.0.1", "port " + s.Port, `save ""`, "logfile log", "repl-diskless-sync-delay 0"}, config...)
-	must(t, os.WriteFile(file, []byte(strings.Join(config, "\n")+"\n"), 0o600))
 	s.args = append([]string{program, file}, flags...)
 	t.Cleanup(s.Kill)
-	s.Restart()
+	var err error
+	for range 3 { // another process may take a free port first
+		s.Port = FreePort()
+		s.Addr = "127.0.0.1:" + s.Port
+		lines := append([]string{"bind 127.0.0.1", "port " + s.Port, `save ""`, "logfile log", "repl-diskless-sync-delay 0"}, config...)
+		must(t, os.WriteFile(file, []byte(strings.Join(lines, "\n")+"\n"), 0o600))
+		if err = s.launch(); err == nil {
+			break
+		}
+	}
+	must(t, err)
 	s.Admin = s.Client()
 	return s
 }
@@ -110,7 +118,9 @@ func Closing[C interface{ Close() error }](t T, c C) C {
 }
 
 // Restart kills the server if it runs, and starts it again empty.
-func (s *Server) Restart() {
+func (s *Server) Restart() { must(s.t, s.launch()) }
+
+func (s *Server) launch() (err error) {
 	s.t.Helper()
 	s.Kill()
 	log := filepath.Join(s.dir, "log")
@@ -122,10 +132,12 @@ func (s *Server) Restart() {
 	Await(s.t, "the server on "+s.Addr, func() bool {
 		text, _ := os.ReadFile(log)
 		if strings.Contains(string(text), "aborting") {
-			s.t.Fatalf("the server did not start:\n%s", text)
+			err = fmt.Errorf("the server did not start:\n%s", text)
+			return true
 		}
 		return strings.Contains(string(text), "Ready to accept") || strings.Contains(string(text), "+monitor")
 	})
+	return err
 }
 
 // Kill ends the process at once.
