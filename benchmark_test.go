@@ -54,7 +54,7 @@ func benchmarkRequest() *http.Request {
 }
 
 func BenchmarkKeyFunc(b *testing.B) {
-	ip, header := ratelimit.ByIP(ratelimit.TrustUnixSocket()), ratelimit.ByHeader("X-Key")
+	ip, header := ratelimit.ByIP(), ratelimit.ByHeader("X-Key")
 	for name, key := range map[string]ratelimit.KeyFunc{
 		"ByIP":         ip,
 		"ByIP/proxied": ratelimit.ByIP(trustTen),
@@ -73,7 +73,7 @@ func BenchmarkKeyFunc(b *testing.B) {
 }
 
 func BenchmarkMiddleware(b *testing.B) {
-	l, key := inMemory("api", roomy), ratelimit.ByIP(ratelimit.TrustUnixSocket())
+	l, key := inMemory("api", roomy), ratelimit.ByIP()
 	with := func(opts ...ratelimit.Option) func(http.Handler) http.Handler {
 		return ratelimit.Middleware(l, key, opts...)
 	}
