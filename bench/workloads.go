@@ -48,6 +48,7 @@ var workloads = []workload{
 	{name: "wide: 16 callers", ours: allThree, peers: scriptPeers, servers: single, callers: 16, keys: 100_000},
 	{name: "wide: 4,096 callers", ours: allThree, peers: scriptPeers, servers: single, callers: 4096, keys: 100_000},
 	{name: "wide: many limiters and rates", ours: []contender{fiftyLimiters, builtPerCall, threeRates}, peers: scriptPeers, servers: single, callers: 256, keys: 100_000},
+	{name: "wide: keys that lapse between calls", ours: allThree, peers: scriptPeers, servers: single, callers: 256, keys: 100_000, rate: ratelimit.Per(1000, 20*time.Millisecond)},
 	{name: "wide: 1 KB keys", ours: []contender{fixed}, peers: scriptPeers, servers: single, callers: 256, keys: 100_000, key: longKey},
 	{name: "wide: IPv6 keys", ours: []contender{fixed}, peers: scriptPeers, servers: single, callers: 256, keys: 100_000, key: ipv6Key},
 	{name: "wide: 1,000,000 keys", ours: []contender{fixed, bucket}, peers: []contender{ulule}, servers: single, callers: 256, keys: 1_000_000},
