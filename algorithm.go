@@ -84,7 +84,7 @@ func (p program) withLua(decide, refund string) *program {
 // with a leading zero, which miniredis takes for octal.
 const luaPrelude = `
 local call, try, format, sub, tonumber = redis.call, redis.pcall, string.format, string.sub, tonumber
-local KEYS, ARGV = KEYS, ARGV
+local KEYS, ARGV, serial = KEYS, ARGV, ARGV[1] + 0
 
 local time
 local function read_time()
@@ -93,10 +93,10 @@ local function read_time()
   return time
 end
 
--- Takes the error of a key's first read. A key of another type fails only its
--- own call; anything else fails the script.
-local function foreign(failure)
-  if not string.find(failure.err, 'WRONGTYPE', 1, true) then error(failure) end
+-- Takes a key's first reply if it is none of ours. Another value or type fails only
+-- its own call; any other error fails the script.
+local function foreign(reply)
+  if reply.err and not string.find(reply.err, 'WRONGTYPE', 1, true) then error(reply) end
 end
 
 local function claim_at(a)
@@ -138,7 +138,7 @@ while ARGV[a] do
   for _ = 1, calls do
     local admit = charging
     for r = 1, rates do
-      local chargeable, used, left, tag, now, extra = read(KEYS[k + r], claims[r], k + r)
+      local chargeable, used, left, tag, now, extra = read(KEYS[k + r], claims[r])
       local n = (k + r - 1) * WIDTH
       reply[n + 1] = used or -1
       reply[n + 2] = left or 0

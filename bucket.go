@@ -61,31 +61,39 @@ local function load(key, claim)
   return parts, full - now, tag, now, extra
 end
 
-local function store(key, claim, parts, left, tag, now, extra)
+-- Returns the value and its TTL, or nothing for a full bucket.
+local function encode(claim, parts, left, tag, now, extra)
   if parts >= claim.limit then parts, left = parts - claim.limit, left + 1 end
   if parts < 0 then parts, left = parts + claim.limit, left - 1 end
   local ends = now + left
   local value = format('%d%014d', tag, ends % 1e14)
   if parts > 0 or extra > 0 then value = format('%s:%d/%d-%d', value, parts, claim.limit, extra) end
   if parts > 0 then ends = ends + 1 end
-  if ends <= now then return call('DEL', key) end
+  if ends <= now then return end
   -- Both moments are rounded up: Redis keeps a key through its last millisecond.
   local ttl = (ends + -ends % 1000 - (now + -now % 1000)) / 1000
-  return call('SET', key, value, 'PX', ttl > 0 and format('%d', ttl) or '1')
+  return value, ttl > 0 and format('%d', ttl) or '1'
 end
 `
 
 const bucketDecideLua = `
-local function read(key, claim, serial)
+local new_tag = 10000 + serial % 82003 -- a prime, so that even steps visit every tag
+
+local function read(key, claim)
   local parts, left, tag, now, extra = load(key, claim)
   if not parts then return end
   local sum = parts + claim.part
   local carry = sum > claim.limit and 2 or sum > 0 and 1 or 0
-  return left + claim.cost + carry <= claim.window, parts, left, tag or 10000 + (ARGV[1] + serial) % 82000, now, extra
+  return left + claim.cost + carry <= claim.window, parts, left, tag or new_tag, now, extra
 end
 
 local function charge(key, claim, parts, left, tag, now, extra)
-  store(key, claim, parts + claim.part, left + claim.cost, tag, now, extra)
+  -- The buckets that were full at one moment all get the same value, formatted once.
+  local full_at = tag == new_tag and parts + left + extra == 0 and now
+  if not full_at or full_at ~= claim.full_at then
+    claim.full_at, claim.value, claim.ttl = full_at, encode(claim, parts + claim.part, left + claim.cost, tag, now, extra)
+  end
+  call('SET', key, claim.value, 'PX', claim.ttl)
 end
 `
 
@@ -101,8 +109,9 @@ local function refund(key, claim, seen)
 
   local owed = math.min(latest, math.ceil(soonest / token) * token, length)
   if soonest < left + math.min(parts, 1) then extra = extra + owed end
-  if owed == length then return store(key, claim, parts - claim.part, left - claim.cost, tag, now, extra) end
-  return store(key, claim, parts, left - owed, tag, now, extra)
+  if owed == length then parts, owed = parts - claim.part, claim.cost end
+  local value, ttl = encode(claim, parts, left - owed, tag, now, extra)
+  return value and call('SET', key, value, 'PX', ttl) or call('DEL', key)
 end
 `
 

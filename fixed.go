@@ -35,9 +35,10 @@ var fixedProgram = program{algorithm: fixed{}, code: "f", readingWidth: 3}.
 // a count of 9 million, that is one integer to Redis.
 const fixedLua = `
 local function parse(value)
-  if value.err then return foreign(value) end
-  local tag = tonumber(sub(value, -12))
-  if tag and tag >= 1e11 then return #value == 12 and 0 or tonumber(sub(value, 1, -13)), tag end
+  if #value < 12 then return foreign(value) end
+  local short = #value <= 15 and tonumber(value) -- exact, and faster than two pieces
+  local tag = short and short % 1e12 or tonumber(sub(value, -12))
+  if tag and tag >= 1e11 then return short and (short - tag) / 1e12 or tonumber(sub(value, 1, -13)), tag end
 end
 `
 
@@ -51,7 +52,7 @@ local function step(claim)
   return claim.step
 end
 
-local function read(key, claim, serial)
+local function read(key, claim)
   local left, window = call('PTTL', key) * 1000, claim.window
   if eager and claim.sole and left > 0 and left <= window then
     local sum = try('INCRBY', key, claim.step or step(claim))
@@ -83,16 +84,20 @@ local function read(key, claim, serial)
     if rest > 0 and rest < 2^23 - 1e5 then return false, used, 1000, tag end
     call('DEL', key) -- the window has just ended
   end
-  return true, 0, 0, (1e4 + (ARGV[1] + serial) % 9e4) * 1e7 + (time or read_time()) % 2^23
+  return true, 0, 0, (1e4 + serial % 9e4) * 1e7 + (time or read_time()) % 2^23
 end
 
 local function charge(key, claim, used, left, tag)
-  local count, window = used + claim.cost, claim.window
   if left == 0 then
-    local unit, scale = 'EX', 1e6
-    if window % scale ~= 0 then unit, scale = 'PX', 1e3 end
-    call('SET', key, format('%d%d', count, tag), 'NX', unit, format('%d', window / scale))
-  elseif count >= 9e6 or type(try('INCRBY', key, claim.step or step(claim))) ~= 'number' then
+    if not claim.value then -- the windows that a run opens are all alike
+      local whole = claim.window % 1e6 == 0
+      claim.unit, claim.ttl = whole and 'EX' or 'PX', format('%d', claim.window / (whole and 1e6 or 1e3))
+      claim.value = format('%d%d', claim.cost, tag)
+    end
+    return call('SET', key, claim.value, 'NX', claim.unit, claim.ttl)
+  end
+  local count = used + claim.cost
+  if count >= 9e6 or type(try('INCRBY', key, claim.step or step(claim))) ~= 'number' then
     call('SET', key, format('%d%d', count, tag), 'KEEPTTL')
   end
 end

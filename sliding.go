@@ -48,9 +48,9 @@ local function for_members(command, key, score, first, count)
   local last, changed = first + count - 1, 0
   for from = first, last, 500 do
     local args = {}
-    for serial = from, math.min(from + 499, last) do
+    for unit = from, math.min(from + 499, last) do
       if command == 'ZADD' then args[#args + 1] = score end
-      args[#args + 1] = format('%s:%d', score, serial)
+      args[#args + 1] = format('%s:%d', score, unit)
     end
     changed = changed + call(command, key, unpack(args))
   end
@@ -59,21 +59,32 @@ end
 `
 
 const slidingDecideLua = `
-local next_serial = ARGV[1] + 0
+local next_serial = serial
 local lapsed = {} -- the keys that hold members older than their window
 
 local function read(key, claim)
   local window, limit, tag = claim.window, claim.limit, next_serial
   next_serial = tag + claim.cost
-  local ttl = call('PTTL', key)
-  if ttl == -2 then return true, 0, 0, tag, time or read_time(), 0 end
-  local newest = time_at(key, '-1')
-  if not newest then return end
-  local now = clock(key, ttl, newest + window, window)
-  if now < newest then now = newest end
+  -- Most clients have few admissions, and then this one command tells all.
+  local tail = try('ZRANGE', key, '-4', '-1')
+  local used = #tail
+  if tail.err then return foreign(tail) end
+  local newest, now = 0, time or read_time()
+  if used > 0 then
+    newest = tonumber(sub(tail[used], 1, 16))
+    if not newest then return end
+    now = clock(key, call('PTTL', key), newest + window, window)
+  end
+  -- A member need only be unique in its key, so keys share one, formatted once.
+  if now <= newest then now = newest elseif claim.cost == 1 then tag = serial end
+  if used == 0 then return true, 0, 0, tag, now, 0 end
 
-  local used = call('ZCARD', key)
-  local oldest = used == 1 and newest or time_at(key, '0') or newest
+  local oldest = newest
+  if used == 4 then
+    used, oldest = call('ZCARD', key), time_at(key, '0') or newest
+  elseif used > 1 then
+    oldest = tonumber(sub(tail[1], 1, 16)) or newest
+  end
   local stale = oldest + window <= now
   if stale then
     lapsed[key], used = true, call('ZCOUNT', key, format('(%d', now - window), '+inf')
@@ -87,12 +98,15 @@ local function read(key, claim)
   return false, used, left, tag, now, blocking + window - now
 end
 
-local scored, score -- the last time formatted, which most calls of a run share
+local scored, tagged, score, member -- the last member formatted, which most calls of a run share
 local function charge(key, claim, _, _, tag, now)
-  if now ~= scored then scored, score = now, format('%016d', now) end
+  if now ~= scored or tag ~= tagged then
+    scored, tagged, score = now, tag, format('%016d', now)
+    member = format('%s:%d', score, tag)
+  end
   -- Adding comes first: after a delete, Redis lets a script write past maxmemory.
   if claim.cost == 1 then
-    call('ZADD', key, score, format('%s:%d', score, tag))
+    call('ZADD', key, score, member)
   else
     for_members('ZADD', key, score, tag, claim.cost)
   end
