@@ -124,6 +124,7 @@ func (l *Line[T]) startSenders() {
 
 // fly sends the oldest batch.
 func (l *Line[T]) fly(busy bool) {
+	growStack(0)
 	if busy {
 		runtime.Gosched() // callers that are ready to run join this batch
 	}
@@ -134,6 +135,15 @@ func (l *Line[T]) fly(busy bool) {
 			l.heard(b)
 		}))
 	}
+}
+
+// growStack gives a new sender its whole stack at once. Left to grow deep inside a
+// client, it would be copied several times, for a tenth of a lone call's work.
+//
+//go:noinline
+func growStack(i int) byte {
+	var frame [8 << 10]byte
+	return frame[i]
 }
 
 func (l *Line[T]) launch() (context.Context, *batch[T]) {
