@@ -35,42 +35,52 @@ const (
 	resetHeader     = "X-Ratelimit-Reset"
 )
 
-var headerNames = [...]string{policyHeader, quotaHeader, limitHeader, remainingHeader, resetHeader}
-
 // set adds res to what an outer middleware may have put in h.
 func (which Headers) set(h http.Header, res *Result) {
 	if which == NoHeaders || res.Rate.Limit <= 0 { // a user's Limiter may give no rate
 		return
 	}
-	// The values are written end to end and then cut apart, which takes two
-	// allocations in place of ten. One that is left out ends at 0.
+	var out headerBatch
 	text := make([]byte, 0, 256)
-	var ends [len(headerNames)]int
 	if which != XRateLimitHeaders {
 		policies := res.appendPolicies(make([]policy, 0, 3))
-		rename(policies, h[policyHeader])
-		text = appendList(text, h[policyHeader], policies, false)
-		ends[0] = len(text)
-		text = appendList(text, h[quotaHeader], policies, true)
-		ends[1] = len(text)
+		earlier := h[policyHeader]
+		rename(policies, earlier)
+		text = out.add(policyHeader, appendList(text, earlier, policies, false))
+		text = out.add(quotaHeader, appendList(text, h[quotaHeader], policies, true))
 	}
 	if which != IETFHeaders {
 		remaining := int64(max(res.Remaining, 0))
 		reset := time.Now().Add(max(res.ResetAfter, 0) + time.Second - 1).Unix()
 		if isTightest(h, res.Allowed, remaining, reset) {
-			for i, n := range [...]int64{int64(res.Rate.Limit), remaining, reset} {
-				text = strconv.AppendInt(text, n, 10)
-				ends[2+i] = len(text)
-			}
+			text = out.add(limitHeader, strconv.AppendInt(text, int64(res.Rate.Limit), 10))
+			text = out.add(remainingHeader, strconv.AppendInt(text, remaining, 10))
+			text = out.add(resetHeader, strconv.AppendInt(text, reset, 10))
 		}
 	}
+	out.set(h, string(text))
+}
 
-	all, values, start := string(text), make([]string, len(headerNames)), 0
-	for i, end := range ends {
-		if end > start {
-			values[i], start = all[start:end], end
-			h[headerNames[i]] = values[i : i+1 : i+1]
-		}
+// A headerBatch is headers whose values are written end to end in one text, which
+// takes two allocations in place of two for each.
+type headerBatch struct {
+	names [5]string
+	ends  [5]int
+	count int
+}
+
+// add names the value that text has just gained, and returns text.
+func (b *headerBatch) add(name string, text []byte) []byte {
+	b.names[b.count], b.ends[b.count] = name, len(text)
+	b.count++
+	return text
+}
+
+func (b *headerBatch) set(h http.Header, text string) {
+	values, start := make([]string, b.count), 0
+	for i, end := range b.ends[:b.count] {
+		values[i], start = text[start:end], end
+		h[b.names[i]] = values[i : i+1 : i+1]
 	}
 }
 

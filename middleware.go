@@ -69,7 +69,7 @@ func (m *middleware) serve(w http.ResponseWriter, r *http.Request, next http.Han
 	}
 	var res Result
 	if err == nil {
-		res, err = m.decide(r, l)
+		err = m.decide(r, l, &res)
 	}
 	if m.respond(w, r, l, &res, err) {
 		return
@@ -121,15 +121,16 @@ func (m *middleware) choose(r *http.Request) (Limiter, error) {
 	return l, nil
 }
 
-func (m *middleware) decide(r *http.Request, l Limiter) (Result, error) {
+// decide fills in res, which is too large to pass about.
+func (m *middleware) decide(r *http.Request, l Limiter, res *Result) error {
 	key, err := m.key.call(r)
 	if err != nil {
-		return Result{}, err
+		return err
 	}
 	cost := 1
 	if m.cost != nil {
 		if cost, err = m.cost(r); err != nil {
-			return Result{}, err
+			return err
 		}
 	}
 	ctx := r.Context()
@@ -139,7 +140,8 @@ func (m *middleware) decide(r *http.Request, l Limiter) (Result, error) {
 			key = "dry-run:" + key
 		}
 	}
-	return l.AllowN(ctx, key, cost)
+	*res, err = l.AllowN(ctx, key, cost)
+	return err
 }
 
 // builtIn is a Limiter of this package, or one that embeds it. It knows a dry run
