@@ -18,30 +18,41 @@ const (
 	maxReadableAddress = len("ffff:ffff:ffff:ffff:ffff:ffff:255.255.255.255/128")
 )
 
+// The kinds of character in a key, as bits. They are looked up, because branching on
+// each character of an address is slower than parsing it.
+const (
+	digit = 1 << iota
+	hexLetter
+	separator
+	slash
+)
+
+var kinds = func() (table [256]uint8) {
+	for kind, chars := range map[uint8]string{digit: "0123456789", hexLetter: "abcdefABCDEF", separator: ".:", slash: "/"} {
+		for _, c := range []byte(chars) {
+			table[c] = kind
+		}
+	}
+	return table
+}()
+
 func isReadable(key string) bool {
 	if len(key) > maxReadableAddress {
 		return false
 	}
 	// Most other keys are told by their characters, which spares netip an error.
-	var letters, separators, slash bool
+	var seen uint8
 	for _, c := range []byte(key) {
-		switch {
-		case '0' <= c && c <= '9':
-		case c == '.' || c == ':':
-			separators = true
-		case c == '/':
-			slash = true
-		case 'a' <= c && c <= 'f', 'A' <= c && c <= 'F':
-			letters = true
-		default:
+		if kinds[c] == 0 {
 			return false
 		}
+		seen |= kinds[c]
 	}
-	if !separators {
-		return len(key) <= maxReadableNumber && !letters && !slash
+	if seen&separator == 0 {
+		return seen == digit && len(key) <= maxReadableNumber
 	}
 	var err error
-	if slash {
+	if seen&slash != 0 {
 		_, err = netip.ParsePrefix(key)
 	} else {
 		_, err = netip.ParseAddr(key)
