@@ -15,10 +15,11 @@ type algorithm interface {
 	// claim returns what a call of cost n asks of rate, or why rate is unfit.
 	claim(rate Rate, n int) (claim, error)
 
-	// read changes nothing. A new key's counter is empty and lapsed.
-	read(c *counter, cl claim, now int64) reading
-	charge(c *counter, cl claim, seen reading)
-	refund(c *counter, cl claim, seen reading, now int64)
+	// read changes nothing. The counter lapses in ttl; a new key's is empty, with
+	// a ttl of 0. charge and refund return the counter's new ttl.
+	read(c *counter, ttl int64, cl claim, now int64) reading
+	charge(c *counter, cl claim, seen reading, now int64) int64
+	refund(c *counter, ttl int64, cl claim, seen reading, charged, now int64) int64
 
 	// judge turns a reading from either store into an answer: the quota after
 	// the claim if charging and it fits, else as it stands.
@@ -35,13 +36,14 @@ func plainClaim(rate Rate, n int) claim {
 	return claim{limit: int64(rate.Limit), window: rate.Window.Microseconds(), cost: int64(n)}
 }
 
-// A reading is a key's state just before a decision, and the receipt for its
-// refund. Each algorithm says what used, left and extra mean, and fills only the
-// leading fields that it needs.
-type reading struct {
-	used, left int64
-	tag        int64 // tells this admission's counter from a later one of the same key
-	now, extra int64
+// A reading is a key's state just before a decision. Each algorithm says what the
+// fields mean. It has few, so that it travels in registers.
+type reading struct{ used, left, extra int64 }
+
+// A stamp marks a decision. With the reading, it is the receipt for a refund.
+type stamp struct {
+	tag int64 // tells the counter that was charged from a later one of the same key
+	at  int64
 }
 
 // A quota is one rate's answer to one call.
@@ -51,9 +53,8 @@ type quota struct {
 	wait      int64 // until the claim fits, or 0 if it does
 }
 
-// A counter is what the memory store keeps in place of a Redis key.
+// A counter is what the memory store keeps in place of a Redis value.
 type counter struct {
-	end                int64 // when it lapses
 	tag                int64
 	used, limit, extra int64
 	log                []int64

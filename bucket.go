@@ -143,34 +143,35 @@ func (bucket) plus(cl claim, seen reading) (left, parts int64) {
 	return left, parts
 }
 
-// In memory, a counter's end is rounded up, and used holds the parts.
-func (bucket) read(c *counter, cl claim, now int64) reading {
-	seen := reading{used: c.used, left: max(c.end-min(c.used, 1)-now, 0), tag: c.tag, now: now, extra: c.extra}
+// In memory, a counter's ttl is rounded up, and used holds the parts.
+func (bucket) read(c *counter, ttl int64, cl claim, _ int64) reading {
+	seen := reading{used: c.used, left: ttl - min(c.used, 1), extra: c.extra}
 	if c.used > 0 && c.limit != cl.limit {
 		seen.used, _ = mulDiv(c.used, cl.limit, 0, c.limit)
 	}
 	return seen
 }
 
-func (b bucket) charge(c *counter, cl claim, seen reading) {
+func (b bucket) charge(c *counter, cl claim, seen reading, _ int64) int64 {
 	left, parts := b.plus(cl, seen)
-	c.end, c.used, c.limit = seen.now+left+min(parts, 1), parts, cl.limit
+	c.used, c.limit = parts, cl.limit
+	return left + min(parts, 1)
 }
 
 // refund returns those of the admission's tokens that have not refilled. Tokens
 // refill oldest first, so the refund of an older admission brings these forward.
 // The bucket can't tell whose the other refunds were, so it assumes the soonest
 // refill that they allow, to a whole token.
-func (b bucket) refund(c *counter, cl claim, seen reading, now int64) {
+func (b bucket) refund(c *counter, ttl int64, cl claim, seen reading, charged, now int64) int64 {
 	length, token := cl.cost+min(cl.part, 1), (cl.window+cl.limit-1)/cl.limit
 	left, parts := b.plus(cl, seen)
-	latest := seen.now + left + min(parts, 1) - now
-	soonest := max(latest-(c.extra-seen.extra), seen.now+length-now)
+	latest := charged + left + min(parts, 1) - now
+	soonest := max(latest-(c.extra-seen.extra), charged+length-now)
 	if soonest <= 0 {
-		return
+		return ttl
 	}
 
-	current := b.read(c, cl, now)
+	current := b.read(c, ttl, cl, now)
 	owed := min(latest, (soonest+token-1)/token*token, length)
 	if soonest < current.left+min(current.used, 1) { // else no token was taken after these
 		c.extra += owed
@@ -180,7 +181,7 @@ func (b bucket) refund(c *counter, cl claim, seen reading, now int64) {
 	} else {
 		cl.cost, cl.part = -owed, 0
 	}
-	b.charge(c, cl, current)
+	return b.charge(c, cl, current, now)
 }
 
 func (b bucket) judge(cl claim, seen reading, charging bool) quota {

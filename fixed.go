@@ -115,18 +115,19 @@ end
 
 func (fixed) claim(rate Rate, n int) (claim, error) { return plainClaim(rate, n), nil }
 
-func (fixed) read(c *counter, _ claim, now int64) reading {
-	return reading{used: c.used, left: max(c.end-now, 0), tag: c.tag, now: now}
+func (fixed) read(c *counter, ttl int64, _ claim, _ int64) reading {
+	return reading{used: c.used, left: ttl}
 }
 
-func (fixed) charge(c *counter, cl claim, seen reading) {
-	if seen.left == 0 {
-		c.end = seen.now + cl.window
-	}
+func (fixed) charge(c *counter, cl claim, seen reading, _ int64) int64 {
 	c.used += cl.cost
+	return cmp.Or(seen.left, cl.window)
 }
 
-func (fixed) refund(c *counter, cl claim, _ reading, _ int64) { c.used -= cl.cost }
+func (fixed) refund(c *counter, ttl int64, cl claim, _ reading, _, _ int64) int64 {
+	c.used -= cl.cost
+	return ttl
+}
 
 func (fixed) judge(cl claim, seen reading, charging bool) quota {
 	q := quota{remaining: cl.limit - seen.used, reset: seen.left}

@@ -56,6 +56,7 @@ type rule struct {
 type outcome struct {
 	claim claim
 	seen  reading
+	stamp stamp
 	quota
 }
 

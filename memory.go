@@ -1,7 +1,6 @@
 package ratelimit
 
 import (
-	"math"
 	"strings"
 
 	"github.com/ratelimit/ratelimit/internal/table"
@@ -15,24 +14,24 @@ type record struct {
 }
 
 // unused is the counter of every key that has none. It is only read.
-var unused = counter{end: math.MinInt64 / 2}
+var unused counter
 
 // decideInMemory is the memory store, and a Redis store's fallback.
 func (l *limiter) decideInMemory(id string, outcomes []outcome, charging bool) (from source) {
 	s := l.store
-	row := s.local.Lock(id)
-	now := s.now() // under the lock, so that a key's clock never runs backwards
+	row := s.local.Lock(id, s.now())
+	now := row.Now()
 
 	var buf [len(outcomeBuffer{})]*table.Entry[record]
 	entries := buf[:0]
 	for i := range outcomes {
-		c := &unused
-		e := row.Get(l.rules[i].scope, now)
+		c, ttl := &unused, int64(0)
+		e := row.Get(l.rules[i].scope)
 		if e != nil {
-			c, from.id = &e.Value.counter, e.ID()
+			c, ttl, from.id = &e.Value.counter, e.Expires()-now, e.ID()
 		}
 		entries = append(entries, e)
-		outcomes[i].seen = l.program.read(c, outcomes[i].claim, now)
+		outcomes[i].seen = l.program.read(c, ttl, outcomes[i].claim, now)
 	}
 
 	if l.judge(outcomes, charging) {
@@ -40,15 +39,15 @@ func (l *limiter) decideInMemory(id string, outcomes []outcome, charging bool) (
 		for i, e := range entries {
 			o := &outcomes[i]
 			if e == nil {
-				e = row.Put(id, l.rules[i].scope, now, now+o.claim.window)
+				e = row.Put(id, l.rules[i].scope, now+o.claim.window)
 				e.Value.tag = s.lastTag.Add(1)
-				o.seen.tag, from.id = e.Value.tag, e.ID()
+				from.id = e.ID()
 			}
-			l.program.charge(&e.Value.counter, o.claim, o.seen)
-			save(row, e)
+			o.stamp = stamp{e.Value.tag, now}
+			save(row, e, l.program.charge(&e.Value.counter, o.claim, o.seen, now))
 		}
 	}
-	row.Unlock(now)
+	row.Unlock()
 
 	if from.id == "" {
 		from.id = strings.Clone(id)
@@ -56,29 +55,27 @@ func (l *limiter) decideInMemory(id string, outcomes []outcome, charging bool) (
 	return from
 }
 
-func save(row table.Row[record], e *table.Entry[record]) {
+func save(row table.Row[record], e *table.Entry[record], ttl int64) {
 	const bytesPerEntry = 8
-	row.Update(e, e.Value.end, bytesPerEntry*cap(e.Value.log))
+	row.Update(e, row.Now()+ttl, bytesPerEntry*cap(e.Value.log))
 }
 
 func (l *limiter) refundInMemory(id string, outcomes []outcome) {
-	row := l.store.local.Lock(id)
-	now := l.store.now()
-	defer row.Unlock(now)
+	row := l.store.local.Lock(id, l.store.now())
+	now := row.Now()
+	defer row.Unlock()
 	for i, o := range outcomes {
-		if e := row.Get(l.rules[i].scope, now); e != nil && e.Value.tag == o.seen.tag {
-			l.program.refund(&e.Value.counter, o.claim, o.seen, now)
-			save(row, e)
+		if e := row.Get(l.rules[i].scope); e != nil && e.Value.tag == o.stamp.tag {
+			save(row, e, l.program.refund(&e.Value.counter, e.Expires()-now, o.claim, o.seen, o.stamp.at, now))
 		}
 	}
 }
 
 func (l *limiter) resetInMemory(id string) (found bool) {
-	row := l.store.local.Lock(id)
-	now := l.store.now()
-	defer row.Unlock(now)
+	row := l.store.local.Lock(id, l.store.now())
+	defer row.Unlock()
 	for _, r := range l.rules {
-		if e := row.Get(r.scope, now); e != nil {
+		if e := row.Get(r.scope); e != nil {
 			row.Delete(e)
 			found = true
 		}

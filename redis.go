@@ -57,7 +57,7 @@ func (l *limiter) decideInRedis(ctx context.Context, id string, n int, outcomes 
 			l.store.redis.Warn(err)
 			return from, fmt.Errorf("%w: %w", ErrUnavailable, err)
 		}
-		outcomes[i].seen = reading{used: f[0], left: f[1], tag: f[2], now: f[3], extra: f[4]}
+		outcomes[i].seen, outcomes[i].stamp = reading{used: f[0], left: f[1], extra: f[4]}, stamp{tag: f[2], at: f[3]}
 	}
 	if l.judge(outcomes, n > 0) {
 		from.charged = inRedis
@@ -78,7 +78,7 @@ func (c claim) appendTo(args []any) []any { return append(args, c.limit, c.windo
 func (l *limiter) refundInRedis(ctx context.Context, id string, cost int, outcomes []outcome) (returned bool, err error) {
 	args := append(make([]any, 0, 1+9*len(outcomes)), len(outcomes))
 	for _, o := range outcomes {
-		args = append(o.claim.appendTo(args), o.seen.used, o.seen.left, o.seen.tag, o.seen.now, o.seen.extra)
+		args = append(o.claim.appendTo(args), o.seen.used, o.seen.left, o.stamp.tag, o.stamp.at, o.seen.extra)
 	}
 	reply, err := l.run(ctx, l.program.refundLua, l.redisKeys(id), args, cost)
 	return slices.Contains(reply, 1), err

@@ -48,6 +48,7 @@ type receipt struct {
 	id       string
 	cost     int
 	seen     reading // of the first rate
+	stamp    stamp   // of the first rate
 	charged  place
 	refunded *atomic.Bool // shared by copies; nil if there is nothing to refund
 }
@@ -73,7 +74,9 @@ func (r *Result) fill(l *limiter, from source, cost int, outcomes []outcome) {
 	r.Degraded = from.degraded
 	r.receipt.limiter = l
 	if from.charged != nowhere {
-		r.receipt = receipt{l, from.id, cost, outcomes[0].seen, from.charged, newFlag()}
+		paid := &r.receipt
+		paid.id, paid.cost, paid.charged = from.id, cost, from.charged
+		paid.seen, paid.stamp, paid.refunded = outcomes[0].seen, outcomes[0].stamp, newFlag()
 	}
 	if len(outcomes) > 1 {
 		r.extra = &extra{outcomes: append([]outcome(nil), outcomes...)}
@@ -142,7 +145,7 @@ func (r Result) Refund(ctx context.Context) error {
 	l := paid.limiter
 	var buf outcomeBuffer
 	outcomes := l.outcomes(&buf, paid.cost)
-	if outcomes[0].seen = paid.seen; r.extra != nil {
+	if outcomes[0].seen, outcomes[0].stamp = paid.seen, paid.stamp; r.extra != nil {
 		outcomes = r.extra.outcomes
 	}
 	if paid.charged == inMemory {

@@ -23,7 +23,10 @@ func NewSlidingWindow(s *Store, name string, rates ...Rate) (*SlidingWindow, err
 	return l, nil
 }
 
-const maxSlidingLimit = 100_000
+const (
+	maxSlidingLimit = 100_000
+	minLog          = 8 // the entries that a log in memory starts with: one cache line
+)
 
 // In a sliding reading, used is the number of admissions in the window, left is
 // the time until one more would fit, and extra the time until the claim would.
@@ -145,9 +148,9 @@ func after(log []int64, t int64) []int64 {
 	return log[first:]
 }
 
-func (sliding) read(c *counter, cl claim, now int64) reading {
+func (sliding) read(c *counter, _ int64, cl claim, now int64) reading {
 	live := after(c.log, now-cl.window)
-	seen := reading{used: int64(len(live)), tag: c.tag, now: now}
+	seen := reading{used: int64(len(live))}
 	untilBelow := func(n int64) int64 { return live[seen.used-n] + cl.window - now }
 	if seen.used > 0 {
 		seen.left = untilBelow(min(seen.used, cl.limit))
@@ -158,31 +161,31 @@ func (sliding) read(c *counter, cl claim, now int64) reading {
 	return seen
 }
 
-func (sliding) charge(c *counter, cl claim, seen reading) {
+func (sliding) charge(c *counter, cl claim, seen reading, now int64) int64 {
 	// Lapsed entries are dropped when the log is full, and leave room for many more.
 	if need := int(seen.used + cl.cost); len(c.log)+int(cl.cost) > cap(c.log) {
-		live, room := c.log[len(c.log)-int(seen.used):], need+need/2
+		live, room := c.log[len(c.log)-int(seen.used):], max(need+need/2, int(min(cl.limit, minLog)))
 		if need+need/4 > cap(c.log) || 2*room < cap(c.log) {
 			c.log = slices.Grow([]int64(nil), room)
 		}
 		c.log = append(c.log[:0], live...)
 	}
 	for range cl.cost {
-		c.log = append(c.log, seen.now)
+		c.log = append(c.log, now)
 	}
-	c.end = seen.now + cl.window
+	return cl.window
 }
 
-func (sliding) refund(c *counter, cl claim, seen reading, now int64) {
-	if seen.now+cl.window <= now {
-		return
+func (sliding) refund(c *counter, ttl int64, cl claim, _ reading, charged, now int64) int64 {
+	if charged+cl.window <= now {
+		return ttl
 	}
 	// Entries of the same microsecond are all alike.
-	end := len(c.log) - len(after(c.log, seen.now))
-	c.log = slices.Delete(c.log, end-int(cl.cost), end)
-	if c.end = now; len(c.log) > 0 {
-		c.end = c.log[len(c.log)-1] + cl.window
+	end := len(c.log) - len(after(c.log, charged))
+	if c.log = slices.Delete(c.log, end-int(cl.cost), end); len(c.log) == 0 {
+		return 0
 	}
+	return c.log[len(c.log)-1] + cl.window - now
 }
 
 func (sliding) judge(cl claim, seen reading, charging bool) quota {

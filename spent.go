@@ -41,10 +41,10 @@ func (l *limiter) noteSpent(id string, n int, outcomes []outcome, asked int64) {
 		return
 	}
 
-	row := s.local.Lock(id)
-	now := s.now()
-	defer row.Unlock(now)
-	e := row.Get(l.spentScope, now)
+	row := s.local.Lock(id, s.now())
+	now := row.Now()
+	defer row.Unlock()
+	e := row.Get(l.spentScope)
 	switch {
 	case e != nil && asked < e.Value.spent.heard && (lasts == 0 || e.Value.spent.rates == nil):
 		// Answers to calls that overlap can arrive in any order.
@@ -60,7 +60,7 @@ func (l *limiter) noteSpent(id string, n int, outcomes []outcome, asked int64) {
 }
 
 func (l *limiter) putSpent(row table.Row[record], id string, now, expires int64, spent *spentKey) {
-	e := row.Put(id, l.spentScope, now, expires)
+	e := row.Put(id, l.spentScope, expires)
 	e.Value.spent = spent
 	row.Update(e, expires, spentBytes*(1+len(spent.quotas)))
 }
@@ -69,9 +69,9 @@ func (l *limiter) putSpent(row table.Row[record], id string, now, expires int64,
 // is still on its way can't bring it back.
 func (l *limiter) forgetSpent(id string) {
 	s := l.store
-	row := s.local.Lock(id)
-	now := s.now()
-	defer row.Unlock(now)
+	row := s.local.Lock(id, s.now())
+	now := row.Now()
+	defer row.Unlock()
 	l.putSpent(row, id, now, now+2*s.timeout.Microseconds(), &spentKey{heard: now})
 }
 
@@ -81,9 +81,9 @@ func (l *limiter) cachedRefusal(id string, n int, outcomes []outcome, now int64)
 	if s.local.Empty() {
 		return source{}, false
 	}
-	row := s.local.Lock(id)
-	defer row.Unlock(now)
-	e := row.Get(l.spentScope, now)
+	row := s.local.Lock(id, now)
+	defer row.Unlock()
+	e := row.Get(l.spentScope)
 	if e == nil {
 		return source{}, false
 	}
@@ -100,10 +100,10 @@ func (l *limiter) cachedRefusal(id string, n int, outcomes []outcome, now int64)
 
 // stillSpent answers, in an outage, a call that Redis is known to have no room for.
 func (l *limiter) stillSpent(id string, n int, outcomes []outcome) bool {
-	row := l.store.local.Lock(id)
-	now := l.store.now()
-	defer row.Unlock(now)
-	e := row.Get(l.spentScope, now)
+	row := l.store.local.Lock(id, l.store.now())
+	now := row.Now()
+	defer row.Unlock()
+	e := row.Get(l.spentScope)
 	return n > 0 && e != nil && e.Value.spent.refuses(l.rates, n, outcomes, now)
 }
 

@@ -36,19 +36,24 @@ func NewScope(name string) Scope { return Scope(maphash.String(seed, name)) }
 
 // An Entry holds a value until it expires. Times are in the caller's own unit.
 type Entry[V any] struct {
+	// What each use writes comes first, to share a cache line with the start of Value.
 	hash    uint64
 	next    *Entry[V] // in the same chain
 	expires int64
 	touched int64
-	id      string
-	bytes   int
-	places  [2]int32 // in the shard's two heaps
 
 	Value V
+
+	id     string
+	bytes  int
+	places [2]int32 // in the shard's two heaps
 }
 
 // ID returns the table's own copy of the entry's ID.
 func (e *Entry[V]) ID() string { return e.id }
+
+// Expires returns when the entry lapses.
+func (e *Entry[V]) Expires() int64 { return e.expires }
 
 // A Table is safe for concurrent use.
 type Table[V any] struct {
@@ -60,13 +65,18 @@ type Table[V any] struct {
 	shrinking  sync.Mutex
 }
 
+// A shard's lock moves between cores. Keeping the index in another cache line lets
+// a lookup start while the lock is on its way.
 type shard[V any] struct {
-	mu       sync.Mutex
-	clock    int64 // of the last touch
+	mu    sync.Mutex
+	now   int64 // the latest time that a caller has given
+	clock int64 // of the last touch
+	_     [104]byte
+
 	index    index[V]
 	byExpiry lazyHeap[V]
 	byTouch  lazyHeap[V]
-	_        [24]byte // fills two cache lines
+	_        [40]byte
 }
 
 // New returns a table that holds about maxBytes.
@@ -99,16 +109,22 @@ type Row[V any] struct {
 	since int64 // the shard's clock when the row was locked
 }
 
-// Lock locks the row of id.
-func (t *Table[V]) Lock(id string) Row[V] {
+// Lock locks the row of id at the time now.
+func (t *Table[V]) Lock(id string, now int64) Row[V] {
 	hash := maphash.String(seed, id)
-	s := &t.shards[hash%uint64(len(t.shards))]
+	s := &t.shards[int(hash%maxShards)&(len(t.shards)-1)]
 	s.mu.Lock()
+	s.now = max(s.now, now)
 	return Row[V]{t, s, hash, s.clock}
 }
 
+// Now returns the time given to Lock, or a later one that another caller gave, so
+// that a row's time never runs backwards.
+func (r Row[V]) Now() int64 { return r.shard.now }
+
 // Unlock unlocks the row and brings the table back within its bound.
-func (r Row[V]) Unlock(now int64) {
+func (r Row[V]) Unlock() {
+	now := r.Now()
 	r.shard.mu.Unlock()
 	if r.table.bytes.Load() > r.table.maxBytes {
 		r.shrink(now)
@@ -116,20 +132,20 @@ func (r Row[V]) Unlock(now int64) {
 }
 
 // Get returns the row's live entry in scope, or nil, and counts it as in use.
-func (r Row[V]) Get(scope Scope, now int64) *Entry[V] {
+func (r Row[V]) Get(scope Scope) *Entry[V] {
 	e := *r.shard.index.link(r.hash ^ uint64(scope))
-	if e == nil || e.expires <= now {
+	if e == nil || e.expires <= r.Now() {
 		return nil
 	}
-	e.touched = r.shard.tick(now)
+	e.touched = r.shard.tick()
 	return e
 }
 
 // Put returns the row's entry in scope, holding the zero value. It takes the
 // row's ID again, so that an ID on the caller's stack can stay there.
-func (r Row[V]) Put(id string, scope Scope, now, expires int64) *Entry[V] {
+func (r Row[V]) Put(id string, scope Scope, expires int64) *Entry[V] {
 	s, hash := r.shard, r.hash^uint64(scope)
-	s.tick(now)
+	s.tick()
 	e := *s.index.link(hash)
 	if e != nil {
 		var zero V
@@ -137,7 +153,7 @@ func (r Row[V]) Put(id string, scope Scope, now, expires int64) *Entry[V] {
 	} else {
 		// Dropping two for each one added lets a table shrink after a flood.
 		for range 2 {
-			if lapsed := s.lapsed(now); lapsed != nil {
+			if lapsed := s.lapsed(); lapsed != nil {
 				r.Delete(lapsed)
 			}
 		}
@@ -178,16 +194,16 @@ func (r Row[V]) resize(e *Entry[V], bytes int) {
 }
 
 // tick orders the touches of a shard strictly, and those of different shards by time.
-func (s *shard[V]) tick(now int64) int64 {
-	s.clock = max(s.clock+1, now<<8)
+func (s *shard[V]) tick() int64 {
+	s.clock = max(s.clock+1, s.now<<8)
 	return s.clock
 }
 
 func (s *shard[V]) len() int { return s.byTouch.Len() }
 
-func (s *shard[V]) lapsed(now int64) *Entry[V] {
+func (s *shard[V]) lapsed() *Entry[V] {
 	if s.len() > 0 {
-		if e := s.byExpiry.first(); e.expires <= now {
+		if e := s.byExpiry.first(); e.expires <= s.now {
 			return e
 		}
 	}

@@ -12,15 +12,15 @@ import (
 var scope = NewScope("test")
 
 func put(t *Table[int], id string, now, expires int64, valueBytes int) {
-	row := t.Lock(id)
-	defer row.Unlock(now)
-	row.Update(row.Put(id, scope, now, expires), expires, valueBytes)
+	row := t.Lock(id, now)
+	defer row.Unlock()
+	row.Update(row.Put(id, scope, expires), expires, valueBytes)
 }
 
 func has(t *Table[int], id string, now int64) bool {
-	row := t.Lock(id)
-	defer row.Unlock(now)
-	return row.Get(scope, now) != nil
+	row := t.Lock(id, now)
+	defer row.Unlock()
+	return row.Get(scope) != nil
 }
 
 func TestAFloodEvictsIdleEntriesAndKeepsBusyOnes(t *testing.T) {
@@ -77,17 +77,17 @@ func TestAgreesWithAMap(t *testing.T) {
 	random, table, model := rand.New(rand.NewPCG(1, 1)), New[int](2<<20), map[string]int64{}
 	for now := range int64(50_000) {
 		id := strconv.Itoa(random.IntN(1000))
-		row := table.Lock(id)
-		e := row.Get(scope, now)
+		row := table.Lock(id, now)
+		e := row.Get(scope)
 		require.Equal(t, model[id] > now, e != nil)
-		require.Nil(t, row.Get(NewScope("other"), now))
+		require.Nil(t, row.Get(NewScope("other")))
 		if e != nil && random.IntN(4) == 0 {
 			row.Delete(e)
 			delete(model, id)
 		} else {
 			model[id] = now + random.Int64N(3000)
-			require.Equal(t, id, row.Put(id, scope, now, model[id]).ID())
+			require.Equal(t, id, row.Put(id, scope, model[id]).ID())
 		}
-		row.Unlock(now)
+		row.Unlock()
 	}
 }
