@@ -71,9 +71,10 @@ type program struct {
 }
 
 // withLua completes p. The Lua in decide defines read and charge, and that in
-// refund defines refund. Lua's read returns whether charge should follow and then
-// the reading, or nothing if the key holds something else. It may charge a claim
-// itself if that is marked sole: no other rate can refuse the call.
+// refund defines refund. Lua's read returns whether the claim fits and then the
+// reading, or nothing if the key holds something else. While the call may still be
+// admitted, read may charge a claim itself. In place of true it then returns a
+// function that undoes this.
 func (p program) withLua(decide, refund string) *program {
 	p.decideLua = script.New(luaPrelude+decide+fmt.Sprintf(luaDecide, p.readingWidth), p.readingWidth)
 	p.refundLua = script.New(luaPrelude+refund+luaRefund, 1)
@@ -101,7 +102,7 @@ local function foreign(reply)
 end
 
 local function claim_at(a)
-  return {limit = ARGV[a] + 0, window = ARGV[a + 1] + 0, cost = ARGV[a + 2] + 0, part = ARGV[a + 3] + 0, sole = false}
+  return {limit = ARGV[a] + 0, window = ARGV[a + 1] + 0, cost = ARGV[a + 2] + 0, part = ARGV[a + 3] + 0}
 end
 `
 
@@ -130,16 +131,15 @@ end
 // claim for each rate. It is charged to all its rates or to none.
 const luaDecide = `
 local WIDTH = %d
-local reply, k, a = {0, 0, 0}, 0, 2
+local reply, fits, k, a = {0, 0, 0}, {0}, 0, 2
 while ARGV[a] do
   local calls, rates, charging, claims = ARGV[a] + 0, ARGV[a + 1] + 0, ARGV[a + 2] == '1', {0}
   for r = 1, rates do claims[r] = claim_at(a + 4 * r - 1) end
-  if charging and rates == 1 then claims[1].sole = true end
   a = a + 3 + 4 * rates
   for _ = 1, calls do
     local admit = charging
     for r = 1, rates do
-      local chargeable, used, left, tag, now, extra = read(KEYS[k + r], claims[r])
+      local fit, used, left, tag, now, extra = read(KEYS[k + r], claims[r], admit)
       local n = (k + r - 1) * WIDTH
       reply[n + 1] = used or -1
       reply[n + 2] = left or 0
@@ -148,11 +148,16 @@ while ARGV[a] do
         reply[n + 4] = now or 0
         reply[n + 5] = extra or 0
       end
-      admit = admit and chargeable
+      fits[r], admit = fit, admit and fit
     end
-    for r = 1, admit and rates or 0 do
-      local n = (k + r - 1) * WIDTH
-      charge(KEYS[k + r], claims[r], reply[n + 1], reply[n + 2], reply[n + 3], reply[n + 4], reply[n + 5])
+    for r = 1, rates do
+      local fit = fits[r]
+      if fit ~= true then
+        if fit and not admit then fit(KEYS[k + r], claims[r]) end -- undoes read's charge
+      elseif admit then
+        local n = (k + r - 1) * WIDTH
+        charge(KEYS[k + r], claims[r], reply[n + 1], reply[n + 2], reply[n + 3], reply[n + 4], reply[n + 5])
+      end
     end
     k = k + rates
   end

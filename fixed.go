@@ -45,24 +45,29 @@ end
 const fixedDecideLua = fixedLua + `
 -- Adding first and looking afterwards saves a command in three, but a refusal must
 -- then be undone. So only a batch does it, and only until its first refusal.
-local eager = KEYS[2]
+local eager = KEYS[ARGV[3] + 1] -- a key of a second call
 
 local function step(claim)
   claim.step = format('%d000000000000', claim.cost)
   return claim.step
 end
 
-local function read(key, claim)
+local function undo(key, claim)
+  eager = false
+  call('DECRBY', key, claim.step)
+end
+
+local function read(key, claim, admit)
   local left, window = call('PTTL', key) * 1000, claim.window
-  if eager and claim.sole and left > 0 and left <= window then
+  if eager and admit and left > 0 and left <= window then
     local sum = try('INCRBY', key, claim.step or step(claim))
     if type(sum) == 'number' then
       local tag = sum % 1e12 -- inexact above 2^53, so the count is rounded
       local count = (sum - tag) / 1e12 + 0.5
       count = count - count % 1
       local ours = tag > 1e11 - 1e4
-      if ours and count <= claim.limit then return false, count - claim.cost, left, tag end -- charged already
-      call('DECRBY', key, claim.step)
+      if ours and count <= claim.limit then return undo, count - claim.cost, left, tag end
+      undo(key, claim)
     end
     eager = false
   end
