@@ -182,6 +182,40 @@ func TestTensOfThousandsInASlidingWindow(t *testing.T) {
 	})
 }
 
+// Redis reads a short window in one piece and a longer one by its ends.
+func TestSlidingWindowsOfEveryShortLength(t *testing.T) {
+	everywhere.run(t, func(t *testing.T, b *backend) {
+		c := sliding.on(t, b.store, per(8, hour))
+		for i := range 8 {
+			b.near(hour-time.Duration(i)*minute, c.admitted(1, 7-i).ResetAfter)
+			b.advance(minute)
+		}
+		b.near(52*minute, c.refused(1).RetryAfter)
+	})
+}
+
+// The keys that one batch opens get the same value, tag and all.
+func TestKeysOpenedInOneBatchAreRefundedApart(t *testing.T) {
+	redisOnes.runEach(t, func(t *testing.T, b *backend, a algorithm) {
+		const keys, callsEach = 30, 4
+		c := a.on(t, b.store, per(10, 100*day))
+		results := make([]ratelimit.Result, keys*callsEach)
+		var wg sync.WaitGroup
+		for i := range results {
+			wg.Go(func() { results[i], _ = c.AllowN(t.Context(), fmt.Sprint(i/callsEach), 1+i%2) })
+		}
+		wg.Wait()
+		for key := range keys {
+			own := c.as(fmt.Sprint(key))
+			assert.Equal(t, []int{4}, own.remaining())
+			for i, res := range results[key*callsEach:][:callsEach] {
+				own.refund(res)
+				assert.Equal(t, []int{[]int{5, 7, 8, 10}[i]}, own.remaining())
+			}
+		}
+	})
+}
+
 func TestNamesAndKeysCountApart(t *testing.T) {
 	everywhere.runEach(t, func(t *testing.T, b *backend, a algorithm) {
 		for _, name := range []string{"a", "a:f:1m", "GET /users/{id}"} {
@@ -243,6 +277,16 @@ func TestSeveralRatesAreChargedAllOrNone(t *testing.T) {
 		assert.Equal(t, 5, admitted)
 		assert.Equal(t, daily, c.refused(1).Rate)
 		assert.Equal(t, []int{2, 0}, c.remaining())
+	})
+}
+
+// In a batch, a fixed window is charged before the later rates have had their say.
+func TestARateThatRefusesInABatchLeavesTheOthersUncharged(t *testing.T) {
+	redisOnes.runEach(t, func(t *testing.T, b *backend, a algorithm) {
+		c := a.on(t, b.store, per(500, 300*day), per(3, 100*day), per(400, 200*day))
+		c.admitted(1, 2)
+		assert.Equal(t, 2, race(t, 200, c))
+		assert.Equal(t, []int{497, 0, 397}, c.remaining())
 	})
 }
 

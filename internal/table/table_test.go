@@ -73,6 +73,15 @@ func TestABusyEntryLargerThanItsShardsShareOutlivesIdleOnes(t *testing.T) {
 	}
 }
 
+func TestARowsTimeNeverRunsBackwards(t *testing.T) {
+	table := New[int](64 << 10)
+	for _, step := range []struct{ given, want int64 }{{5, 5}, {3, 5}, {8, 8}} {
+		row := table.Lock("a", step.given)
+		assert.Equal(t, step.want, row.Now())
+		row.Unlock()
+	}
+}
+
 func TestAgreesWithAMap(t *testing.T) {
 	random, table, model := rand.New(rand.NewPCG(1, 1)), New[int](2<<20), map[string]int64{}
 	for now := range int64(50_000) {
