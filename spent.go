@@ -23,10 +23,13 @@ type spentKey struct {
 // spentBytes is the size of a spentKey, or a little over that of one rate's part.
 const spentBytes = 80
 
+// keepsSpent reports whether anything would read a spentKey.
+func (s *Store) keepsSpent() bool { return s.failMode == FailLocal || s.refusalMaxAge > 0 }
+
 // noteSpent records Redis's answer to a call of cost n that began at asked.
 func (l *limiter) noteSpent(id string, n int, outcomes []outcome, asked int64) {
 	s := l.store
-	if n == 0 || s.failMode != FailLocal && s.refusalMaxAge == 0 {
+	if n == 0 || !s.keepsSpent() {
 		return
 	}
 	cost, lasts := math.MaxInt, int64(0)
@@ -69,6 +72,9 @@ func (l *limiter) putSpent(row table.Row[record], id string, now, expires int64,
 // is still on its way can't bring it back.
 func (l *limiter) forgetSpent(id string) {
 	s := l.store
+	if !s.keepsSpent() {
+		return
+	}
 	row := s.local.Lock(id, s.now())
 	now := row.Now()
 	defer row.Unlock()
