@@ -43,6 +43,7 @@ var workloads = []workload{
 	{name: "one key flooded", ours: []contender{fixedCached, fixed}, peers: redisPeers, servers: single, callers: 256, keys: 1, rate: ratelimit.Per(1, day), refused: true},
 	{name: "memory, 8 callers", ours: allThree, peers: []contender{goLimiter, httprateDirect}, callers: 8, keys: 100_000},
 	{name: "middleware in process", ours: []contender{middleware}, peers: []contender{httprateMiddleware}, callers: 1, keys: 100_000},
+	{name: "middleware in process, 1,000 keys", ours: []contender{middleware}, peers: []contender{httprateMiddleware}, callers: 1, keys: 1000},
 	{name: "HTTP, wrk with 256 connections", ours: []contender{middleware}, peers: []contender{ululeMiddleware, throttledMiddleware}, servers: single, callers: 256, keys: 100_000, wrk: true},
 
 	{name: "wide: 16 callers", ours: allThree, peers: scriptPeers, servers: single, callers: 16, keys: 100_000},
