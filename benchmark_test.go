@@ -49,7 +49,6 @@ func benchmarkRequest() *http.Request {
 	r := from("10.0.0.1:80", "198.51.100.1, 2001:db8::1, 10.0.0.2")
 	r.URL.RawQuery = "page=2&p=alice"
 	r.Header.Set("X-Key", "alice")
-	r.Header.Set("Accept", "application/json")
 	return r
 }
 
@@ -72,6 +71,25 @@ func BenchmarkKeyFunc(b *testing.B) {
 	}
 }
 
+func BenchmarkRefusal(b *testing.B) {
+	h := ratelimit.Middleware(inMemory("api", per(1, time.Hour)), ratelimit.ByIP())(http.NotFoundHandler())
+	for name, accept := range map[string]string{
+		"curl":    "*/*",
+		"browser": "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,*/*;q=0.8",
+		"JSON":    "application/json",
+	} {
+		b.Run(name, func(b *testing.B) {
+			b.ReportAllocs()
+			w, r := &httptest.ResponseRecorder{}, from("203.0.113.7:80")
+			r.Header.Set("Accept", accept)
+			for b.Loop() {
+				clear(w.Header())
+				h.ServeHTTP(w, r)
+			}
+		})
+	}
+}
+
 func BenchmarkMiddleware(b *testing.B) {
 	l, key := inMemory("api", roomy), ratelimit.ByIP()
 	with := func(opts ...ratelimit.Option) func(http.Handler) http.Handler {
@@ -87,7 +105,6 @@ func BenchmarkMiddleware(b *testing.B) {
 		"WithDryRun":     with(ratelimit.WithDryRun()),
 		"WithObserver":   with(ratelimit.WithObserver(func(*http.Request, ratelimit.Result, error) {})),
 		"two rates":      ratelimit.Middleware(inMemory("api", roomy, per(1e9, time.Second)), key),
-		"refused":        ratelimit.Middleware(inMemory("api", per(1, time.Hour)), key),
 	} {
 		b.Run(name, func(b *testing.B) {
 			b.ReportAllocs()

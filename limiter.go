@@ -48,6 +48,7 @@ type limiter struct {
 type rule struct {
 	rate   Rate   // with its window rounded up
 	unit   claim  // for a cost of 1
+	window string // as keys and policy names spell it
 	suffix string // follows the ID in a Redis key
 	scope  table.Scope
 }
@@ -101,8 +102,9 @@ func (l *limiter) addRule(rate Rate, stem, mark string) error {
 	if err != nil {
 		return err
 	}
-	suffix := stem + formatWindow(rate.Window) + mark
-	l.rules = append(l.rules, rule{rate, unit, suffix, table.NewScope(suffix)})
+	window := formatWindow(rate.Window)
+	suffix := stem + window + mark
+	l.rules = append(l.rules, rule{rate, unit, window, suffix, table.NewScope(suffix)})
 	l.maxCost = min(l.maxCost, rate.Limit)
 	return nil
 }

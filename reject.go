@@ -175,6 +175,9 @@ func writeRefusal(w http.ResponseWriter, r *http.Request, text string, res *Resu
 func acceptsJSON(r *http.Request) bool {
 	for _, line := range r.Header["Accept"] {
 		for choice := range strings.SplitSeq(line, ",") {
+			if !strings.Contains(strings.ToLower(choice), "json") {
+				continue // parsing a browser's list would double the cost of a refusal
+			}
 			mediaType, params, _ := mime.ParseMediaType(choice)
 			weight, err := strconv.ParseFloat(params["q"], 64)
 			if (mediaType == "application/json" || strings.HasSuffix(mediaType, "+json")) && (err != nil || weight > 0) {

@@ -118,10 +118,11 @@ func (r *Result) appendPolicies(policies []policy) []policy {
 	if r.extra == nil || r.extra.outcomes == nil {
 		return append(policies, policy{name, r.Rate, r.Remaining, r.ResetAfter, !r.Allowed})
 	}
+	l := r.receipt.limiter
 	for i, o := range r.extra.outcomes {
 		var one Result
-		one.describe(r.receipt.limiter, "", i, o.quota)
-		policies = append(policies, policy{name + "-" + formatWindow(one.Rate.Window), one.Rate, one.Remaining, one.ResetAfter, !one.Allowed})
+		one.describe(l, "", i, o.quota)
+		policies = append(policies, policy{name + "-" + l.rules[i].window, one.Rate, one.Remaining, one.ResetAfter, !one.Allowed})
 	}
 	return policies
 }
