@@ -56,13 +56,13 @@ func (l *limiter) noteSpent(id string, n int, outcomes []outcome, asked int64) {
 		for i := range outcomes {
 			quotas[i] = outcomes[i].quota
 		}
-		l.putSpent(row, id, now, asked+lasts, &spentKey{l.rates, quotas, cost, asked, now, asked + s.refusalMaxAge.Microseconds()})
+		l.putSpent(row, id, asked+lasts, &spentKey{l.rates, quotas, cost, asked, now, asked + s.refusalMaxAge.Microseconds()})
 	case e != nil && slices.Equal(e.Value.spent.rates, l.rates):
 		row.Delete(e)
 	}
 }
 
-func (l *limiter) putSpent(row table.Row[record], id string, now, expires int64, spent *spentKey) {
+func (l *limiter) putSpent(row table.Row[record], id string, expires int64, spent *spentKey) {
 	e := row.Put(id, l.spentScope, expires)
 	e.Value.spent = spent
 	row.Update(e, expires, spentBytes*(1+len(spent.quotas)))
@@ -76,9 +76,8 @@ func (l *limiter) forgetSpent(id string) {
 		return
 	}
 	row := s.local.Lock(id, s.now())
-	now := row.Now()
 	defer row.Unlock()
-	l.putSpent(row, id, now, now+2*s.timeout.Microseconds(), &spentKey{heard: now})
+	l.putSpent(row, id, row.Now()+2*s.timeout.Microseconds(), &spentKey{heard: row.Now()})
 }
 
 // cachedRefusal answers a call that Redis would refuse again.
