@@ -36,12 +36,12 @@ func (l *limiter) decide(ctx context.Context, id string, n int, outcomes []outco
 		return l.decideInMemory(id, outcomes, n > 0), nil
 	}
 
-	asked := s.now()
 	if s.refusalMaxAge > 0 {
-		if from, refused := l.cachedRefusal(id, n, outcomes, asked); refused {
+		if from, refused := l.cachedRefusal(id, n, outcomes); refused {
 			return from, nil
 		}
 	}
+	asked := s.now()
 	from, err := l.decideInRedis(ctx, id, n, outcomes)
 	if err == nil {
 		l.noteSpent(id, n, outcomes, asked)

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
@@ -233,6 +234,22 @@ func TestFastForwardNeedsNoSetup(t *testing.T) {
 				m.FastForward(time.Millisecond / 2)
 			}
 		})
+	}
+}
+
+// Each bubble's clock starts in the year 2000, before that of the store and of earlier bubbles.
+func TestAMemoryStoreFollowsBubblesThatItWasNotBuiltIn(t *testing.T) {
+	for name, build := range constructors {
+		l := must(build(ratelimit.NewMemoryStore(ratelimit.WithMaxMemory(1<<16)), "api", per(1, 10*time.Second)))
+		for _, key := range []string{"first", "second"} {
+			synctest.Test(t, func(t *testing.T) {
+				assert.True(t, allow(t, l, key).Allowed, name)
+				time.Sleep(4 * time.Second)
+				assert.Equal(t, 6*time.Second, allow(t, l, key).RetryAfter, name)
+				time.Sleep(6 * time.Second)
+				assert.True(t, allow(t, l, key).Allowed, name)
+			})
+		}
 	}
 }
 

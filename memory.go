@@ -19,7 +19,7 @@ var unused counter
 // decideInMemory is the memory store, and a Redis store's fallback.
 func (l *limiter) decideInMemory(id string, outcomes []outcome, charging bool) (from source) {
 	s := l.store
-	row := s.local.Lock(id, s.now())
+	row := s.local.Lock(id)
 	now := row.Now()
 
 	var buf [len(outcomeBuffer{})]*table.Entry[record]
@@ -61,7 +61,7 @@ func save(row table.Row[record], e *table.Entry[record], ttl int64) {
 }
 
 func (l *limiter) refundInMemory(id string, outcomes []outcome) {
-	row := l.store.local.Lock(id, l.store.now())
+	row := l.store.local.Lock(id)
 	now := row.Now()
 	defer row.Unlock()
 	for i, o := range outcomes {
@@ -72,7 +72,7 @@ func (l *limiter) refundInMemory(id string, outcomes []outcome) {
 }
 
 func (l *limiter) resetInMemory(id string) (found bool) {
-	row := l.store.local.Lock(id, l.store.now())
+	row := l.store.local.Lock(id)
 	defer row.Unlock()
 	for _, r := range l.rules {
 		if e := row.Get(r.scope); e != nil {

@@ -44,7 +44,7 @@ func (l *limiter) noteSpent(id string, n int, outcomes []outcome, asked int64) {
 		return
 	}
 
-	row := s.local.Lock(id, s.now())
+	row := s.local.Lock(id)
 	now := row.Now()
 	defer row.Unlock()
 	e := row.Get(l.spentScope)
@@ -75,24 +75,24 @@ func (l *limiter) forgetSpent(id string) {
 	if !s.keepsSpent() {
 		return
 	}
-	row := s.local.Lock(id, s.now())
+	row := s.local.Lock(id)
 	defer row.Unlock()
 	l.putSpent(row, id, row.Now()+2*s.timeout.Microseconds(), &spentKey{heard: row.Now()})
 }
 
 // cachedRefusal answers a call that Redis would refuse again.
-func (l *limiter) cachedRefusal(id string, n int, outcomes []outcome, now int64) (from source, refused bool) {
+func (l *limiter) cachedRefusal(id string, n int, outcomes []outcome) (from source, refused bool) {
 	s := l.store
 	if s.local.Empty() {
 		return source{}, false
 	}
-	row := s.local.Lock(id, now)
+	row := s.local.Lock(id)
 	defer row.Unlock()
 	e := row.Get(l.spentScope)
 	if e == nil {
 		return source{}, false
 	}
-	spent := e.Value.spent
+	spent, now := e.Value.spent, row.Now()
 	if n < spent.cost || !spent.refuses(l.rates, n, outcomes, now) {
 		return source{}, false
 	}
@@ -105,11 +105,10 @@ func (l *limiter) cachedRefusal(id string, n int, outcomes []outcome, now int64)
 
 // stillSpent answers, in an outage, a call that Redis is known to have no room for.
 func (l *limiter) stillSpent(id string, n int, outcomes []outcome) bool {
-	row := l.store.local.Lock(id, l.store.now())
-	now := row.Now()
+	row := l.store.local.Lock(id)
 	defer row.Unlock()
 	e := row.Get(l.spentScope)
-	return n > 0 && e != nil && e.Value.spent.refuses(l.rates, n, outcomes, now)
+	return n > 0 && e != nil && e.Value.spent.refuses(l.rates, n, outcomes, row.Now())
 }
 
 // refuses reports whether a cost of n still does not fit, and ages the quotas

@@ -60,7 +60,9 @@ func NewMemoryStore(opts ...StoreOption) *Store {
 	for _, opt := range opts {
 		opt(&config)
 	}
-	return &Store{storeConfig: config, err: config.check(), local: table.New[record](config.maxMemory), epoch: time.Now()}
+	s := &Store{storeConfig: config, err: config.check(), epoch: time.Now()}
+	s.local = table.New[record](config.maxMemory, s.now)
+	return s
 }
 
 const (

@@ -34,19 +34,18 @@ func (r Row[V]) shrink(now int64) {
 func (r Row[V]) evict(s *shard[V], limit, now int64) int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.now = max(s.now, now)
-	e, worth := r.victim(s)
+	e, worth := r.victim(s, now)
 	if worth <= limit {
 		Row[V]{table: r.table, shard: s}.Delete(e)
-		_, worth = r.victim(s)
+		_, worth = r.victim(s, now)
 	}
 	return worth
 }
 
 // victim never picks what r has just used, even if that alone is too large:
 // forgetting it would leave its key unlimited.
-func (r Row[V]) victim(s *shard[V]) (e *Entry[V], worth int64) {
-	if e := s.lapsed(); e != nil {
+func (r Row[V]) victim(s *shard[V], now int64) (e *Entry[V], worth int64) {
+	if e := s.lapsed(now); e != nil {
 		return e, math.MinInt64
 	}
 	if s.len() > 0 {

@@ -58,6 +58,7 @@ func (e *Entry[V]) Expires() int64 { return e.expires }
 // A Table is safe for concurrent use.
 type Table[V any] struct {
 	shards     []shard[V]
+	now        func() int64
 	maxBytes   int64
 	entryBytes int
 	_          [64]byte // keeps writes to bytes off the cache line that every call reads
@@ -65,11 +66,11 @@ type Table[V any] struct {
 	shrinking  sync.Mutex
 }
 
-// A shard's lock moves between cores. Keeping the index in another cache line lets
-// a lookup start while the lock is on its way.
+// A shard keeps what each call writes, which moves between cores, in other cache
+// lines than what a lookup only reads.
 type shard[V any] struct {
 	mu    sync.Mutex
-	now   int64 // the latest time that a caller has given
+	now   int64 // when it was last locked
 	clock int64 // of the last touch
 	_     [104]byte
 
@@ -79,14 +80,15 @@ type shard[V any] struct {
 	_        [40]byte
 }
 
-// New returns a table that holds about maxBytes.
-func New[V any](maxBytes int) *Table[V] {
+// New returns a table that holds about maxBytes, on the clock now.
+func New[V any](maxBytes int, now func() int64) *Table[V] {
 	shards := 1
 	for shards < maxShards && 2*shards*minShardBytes <= maxBytes {
 		shards *= 2
 	}
 	t := &Table[V]{
 		shards:     make([]shard[V], shards),
+		now:        now,
 		maxBytes:   int64(maxBytes - maxBytes/32), // the rest is for the shards themselves
 		entryBytes: int(reflect.TypeFor[Entry[V]]().Size()) + overheadBytes,
 	}
@@ -109,17 +111,20 @@ type Row[V any] struct {
 	since int64 // the shard's clock when the row was locked
 }
 
-// Lock locks the row of id at the time now.
-func (t *Table[V]) Lock(id string, now int64) Row[V] {
+// Lock locks the row of id.
+func (t *Table[V]) Lock(id string) Row[V] {
+	now := t.now() // under the lock, this would wait for each cache miss in turn
 	hash := maphash.String(seed, id)
 	s := &t.shards[int(hash%maxShards)&(len(t.shards)-1)]
 	s.mu.Lock()
-	s.now = max(s.now, now)
+	if now < s.now { // overtaken, and a row's time must not run backwards
+		now = t.now()
+	}
+	s.now = now
 	return Row[V]{t, s, hash, s.clock}
 }
 
-// Now returns the time given to Lock, or a later one that another caller gave, so
-// that a row's time never runs backwards.
+// Now returns when the row was locked.
 func (r Row[V]) Now() int64 { return r.shard.now }
 
 // Unlock unlocks the row and brings the table back within its bound.
@@ -153,7 +158,7 @@ func (r Row[V]) Put(id string, scope Scope, expires int64) *Entry[V] {
 	} else {
 		// Dropping two for each one added lets a table shrink after a flood.
 		for range 2 {
-			if lapsed := s.lapsed(); lapsed != nil {
+			if lapsed := s.lapsed(s.now); lapsed != nil {
 				r.Delete(lapsed)
 			}
 		}
@@ -201,9 +206,9 @@ func (s *shard[V]) tick() int64 {
 
 func (s *shard[V]) len() int { return s.byTouch.Len() }
 
-func (s *shard[V]) lapsed() *Entry[V] {
+func (s *shard[V]) lapsed(now int64) *Entry[V] {
 	if s.len() > 0 {
-		if e := s.byExpiry.first(); e.expires <= s.now {
+		if e := s.byExpiry.first(); e.expires <= now {
 			return e
 		}
 	}

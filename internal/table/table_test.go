@@ -11,21 +11,28 @@ import (
 
 var scope = NewScope("test")
 
+func newTable(maxBytes int) *Table[int] { return New[int](maxBytes, nil) }
+
+func lockAt(t *Table[int], id string, now int64) Row[int] {
+	t.now = func() int64 { return now }
+	return t.Lock(id)
+}
+
 func put(t *Table[int], id string, now, expires int64, valueBytes int) {
-	row := t.Lock(id, now)
+	row := lockAt(t, id, now)
 	defer row.Unlock()
 	row.Update(row.Put(id, scope, expires), expires, valueBytes)
 }
 
 func has(t *Table[int], id string, now int64) bool {
-	row := t.Lock(id, now)
+	row := lockAt(t, id, now)
 	defer row.Unlock()
 	return row.Get(scope) != nil
 }
 
 func TestAFloodEvictsIdleEntriesAndKeepsBusyOnes(t *testing.T) {
 	for _, maxBytes := range []int{64 << 10, 8 << 20} {
-		table := New[int](maxBytes)
+		table := newTable(maxBytes)
 		put(table, "busy", 0, 1, 0)
 		put(table, "idle", 0, 1, 0)
 		for i := range 100_000 {
@@ -41,7 +48,7 @@ func TestAFloodEvictsIdleEntriesAndKeepsBusyOnes(t *testing.T) {
 }
 
 func TestLapsedEntriesGoBeforeIdleOnes(t *testing.T) {
-	table := New[int](64 << 10)
+	table := newTable(64 << 10)
 	put(table, "idle", 0, 1<<40, 0)
 	for now := range int64(10_000) {
 		id := strconv.FormatInt(now, 10)
@@ -52,7 +59,7 @@ func TestLapsedEntriesGoBeforeIdleOnes(t *testing.T) {
 }
 
 func TestLargeValuesCountAndAreKept(t *testing.T) {
-	table := New[int](4 << 20)
+	table := newTable(4 << 20)
 	for i := range 50 {
 		put(table, strconv.Itoa(i), 0, 1, 100<<10)
 	}
@@ -62,7 +69,7 @@ func TestLargeValuesCountAndAreKept(t *testing.T) {
 }
 
 func TestABusyEntryLargerThanItsShardsShareOutlivesIdleOnes(t *testing.T) {
-	table := New[int](8 << 20)
+	table := newTable(8 << 20)
 	for now := range int64(100_000) {
 		put(table, strconv.FormatInt(now, 10), now, 1<<40, 0)
 		if now == 50_000 {
@@ -73,20 +80,24 @@ func TestABusyEntryLargerThanItsShardsShareOutlivesIdleOnes(t *testing.T) {
 	}
 }
 
-func TestARowsTimeNeverRunsBackwards(t *testing.T) {
-	table := New[int](64 << 10)
-	for _, step := range []struct{ given, want int64 }{{5, 5}, {3, 5}, {8, 8}} {
-		row := table.Lock("a", step.given)
-		assert.Equal(t, step.want, row.Now())
+func TestACallerThatIsOvertakenReadsTheClockAgain(t *testing.T) {
+	readings := []int64{5, 3, 6, 8}
+	table := New[int](64<<10, func() (now int64) {
+		now, readings = readings[0], readings[1:]
+		return now
+	})
+	for _, want := range []int64{5, 6, 8} {
+		row := table.Lock("a")
+		assert.Equal(t, want, row.Now())
 		row.Unlock()
 	}
 }
 
 func TestAgreesWithAMap(t *testing.T) {
-	random, table, model := rand.New(rand.NewPCG(1, 1)), New[int](2<<20), map[string]int64{}
+	random, table, model := rand.New(rand.NewPCG(1, 1)), newTable(2<<20), map[string]int64{}
 	for now := range int64(50_000) {
 		id := strconv.Itoa(random.IntN(1000))
-		row := table.Lock(id, now)
+		row := lockAt(table, id, now)
 		e := row.Get(scope)
 		require.Equal(t, model[id] > now, e != nil)
 		require.Nil(t, row.Get(NewScope("other")))
