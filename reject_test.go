@@ -66,6 +66,11 @@ func TestSeveralRatesAndStackedLimits(t *testing.T) {
 	})
 }
 
+func TestAPolicyIsNamedByTheWindowThatIsCounted(t *testing.T) {
+	h := byIP(inMemory("api", per(9, time.Second/3), per(20, time.Minute)))
+	assert.Equal(t, `"api-334ms";q=9;w=1, "api-1m";q=20;w=60`, get(h, "/").Header().Get("Ratelimit-Policy"))
+}
+
 func TestStackedLimitsOfOneNameAndASpentOuterOne(t *testing.T) {
 	h := ratelimit.Middleware(inMemory("api", per(2, time.Hour)), ratelimit.ByIP())(byIP(inMemory("api", per(1, time.Minute))))
 	get(h, "/")
