@@ -64,19 +64,21 @@ type counter struct {
 type program struct {
 	algorithm
 	code           string // names the algorithm in Redis keys
-	readingWidth   int    // the fields of a reading that its Lua returns: 3 or 5
+	replyWidth     int    // how many of its read's five numbers Redis sends back: 3 or 5
 	storesEachUnit bool   // so that Redis's work grows with the cost
 
 	decideLua, refundLua *script.Script
 }
 
 // withLua completes p. The Lua in decide defines read and charge, and that in
-// refund defines refund. Lua's read returns whether the claim fits and then the
-// reading, or nothing if the key holds something else. While the call may still be
-// admitted, read may charge a claim itself. In place of true it then returns a
-// function that undoes this.
+// refund defines refund.
+//
+// Lua's read returns whether the claim fits, and then a reading and a stamp as
+// used, left, tag, now, extra; or nothing if the key holds something else. While the
+// call may still be admitted, read may charge at once. It then returns 'charged' in
+// place of true, and needs an undo beside it.
 func (p program) withLua(decide, refund string) *program {
-	p.decideLua = script.New(luaPrelude+decide+fmt.Sprintf(luaDecide, p.readingWidth), p.readingWidth)
+	p.decideLua = script.New(luaPrelude+decide+fmt.Sprintf(luaDecide, p.replyWidth), p.replyWidth)
 	p.refundLua = script.New(luaPrelude+refund+luaRefund, 1)
 	return &p
 }
@@ -95,10 +97,10 @@ local function read_time()
   return time
 end
 
--- Takes a key's first reply if it is none of ours. Another value or type fails only
--- its own call; any other error fails the script.
-local function foreign(reply)
-  if reply.err and not string.find(reply.err, 'WRONGTYPE', 1, true) then error(reply) end
+-- Takes the error of a key's first read. A key of another type fails only its
+-- own call; anything else fails the script.
+local function foreign(failure)
+  if not string.find(failure.err, 'WRONGTYPE', 1, true) then error(failure) end
 end
 
 local function claim_at(a)
@@ -131,7 +133,7 @@ end
 // claim for each rate. It is charged to all its rates or to none.
 const luaDecide = `
 local WIDTH = %d
-local reply, fits, k, a = {0, 0, 0}, {0}, 0, 2
+local reply, verdicts, k, a = {0, 0, 0}, {0}, 0, 2
 while ARGV[a] do
   local calls, rates, charging, claims = ARGV[a] + 0, ARGV[a + 1] + 0, ARGV[a + 2] == '1', {0}
   for r = 1, rates do claims[r] = claim_at(a + 4 * r - 1) end
@@ -139,7 +141,7 @@ while ARGV[a] do
   for _ = 1, calls do
     local admit = charging
     for r = 1, rates do
-      local fit, used, left, tag, now, extra = read(KEYS[k + r], claims[r], admit)
+      local verdict, used, left, tag, now, extra = read(KEYS[k + r], claims[r], admit)
       local n = (k + r - 1) * WIDTH
       reply[n + 1] = used or -1
       reply[n + 2] = left or 0
@@ -148,15 +150,15 @@ while ARGV[a] do
         reply[n + 4] = now or 0
         reply[n + 5] = extra or 0
       end
-      fits[r], admit = fit, admit and fit
+      verdicts[r] = verdict
+      if not verdict then admit = false end
     end
     for r = 1, rates do
-      local fit = fits[r]
-      if fit ~= true then
-        if fit and not admit then fit(KEYS[k + r], claims[r]) end -- undoes read's charge
-      elseif admit then
+      if admit and verdicts[r] == true then
         local n = (k + r - 1) * WIDTH
         charge(KEYS[k + r], claims[r], reply[n + 1], reply[n + 2], reply[n + 3], reply[n + 4], reply[n + 5])
+      elseif not admit and verdicts[r] == 'charged' then
+        undo(KEYS[k + r], claims[r])
       end
     end
     k = k + rates
@@ -165,8 +167,8 @@ end
 return reply
 `
 
-// A call's arguments are its number of rates and, for each, the claim and the
-// reading. The reply is 1 for each key that got something back.
+// A call's arguments are its number of rates and, for each, the claim and the five
+// numbers that read returned. The reply is 1 for each key that got something back.
 const luaRefund = `
 local reply, a = {}, 2
 while ARGV[a] do

@@ -29,20 +29,20 @@ func NewTokenBucket(s *Store, name string, rates ...Rate) (*TokenBucket, error) 
 // far refunds have brought forward the refill of tokens that were taken after them.
 type bucket struct{}
 
-var bucketProgram = program{algorithm: bucket{}, code: "b", readingWidth: 5}.
+var bucketProgram = program{algorithm: bucket{}, code: "b", replyWidth: 5}.
 	withLua(bucketLua+bucketDecideLua, bucketLua+bucketRefundLua)
 
 // The value in Redis is a tag of 5 serial digits and the last 14 digits of the
 // microsecond, which Redis stores as one integer. Any parts and extra follow as
 // ":parts/limit-extra".
 const bucketLua = luaClock + `
--- Returns a reading, with no tag for a full bucket.
+-- Returns read's five numbers, with no tag for a full bucket.
 local function load(key, claim)
   local value = try('GET', key)
   if not value then return 0, 0, nil, time or read_time(), 0 end
   if value.err then return foreign(value) end
   local tag, digits, parts, extra = tonumber(sub(value, 1, 5)), tonumber(sub(value, 6, 19)), 0, 0
-  if not (tag and digits) then return end
+  if not (tag and digits) or #value < 19 or tag < 1e4 then return end
 
   local ttl = call('PTTL', key)
   local near = (time or read_time()) + ttl * 1000 -- supplies the leading digits
@@ -88,10 +88,11 @@ local function read(key, claim)
 end
 
 local function charge(key, claim, parts, left, tag, now, extra)
-  -- The buckets that were full at one moment all get the same value, formatted once.
-  local full_at = tag == new_tag and parts + left + extra == 0 and now
-  if not full_at or full_at ~= claim.full_at then
-    claim.full_at, claim.value, claim.ttl = full_at, encode(claim, parts + claim.part, left + claim.cost, tag, now, extra)
+  -- Buckets that start at one moment all get the same value, formatted once.
+  local starting = tag == new_tag and parts + left + extra == 0
+  if not (starting and claim.started == now) then
+    claim.value, claim.ttl = encode(claim, parts + claim.part, left + claim.cost, tag, now, extra)
+    claim.started = starting and now
   end
   call('SET', key, claim.value, 'PX', claim.ttl)
 end

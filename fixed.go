@@ -27,7 +27,7 @@ func NewFixedWindow(s *Store, name string, rates ...Rate) (*FixedWindow, error) 
 // window, or 0 if none is open.
 type fixed struct{}
 
-var fixedProgram = program{algorithm: fixed{}, code: "f", readingWidth: 3}.
+var fixedProgram = program{algorithm: fixed{}, code: "f", replyWidth: 3}.
 	withLua(fixedDecideLua, fixedRefundLua)
 
 // The value in Redis is the count, unless 0, followed by a tag of 12 digits: 5
@@ -35,17 +35,23 @@ var fixedProgram = program{algorithm: fixed{}, code: "f", readingWidth: 3}.
 // a count of 9 million, that is one integer to Redis.
 const fixedLua = `
 local function parse(value)
-  if #value < 12 then return foreign(value) end
-  local short = #value <= 15 and tonumber(value) -- exact, and faster than two pieces
-  local tag = short and short % 1e12 or tonumber(sub(value, -12))
-  if tag and tag >= 1e11 then return short and (short - tag) / 1e12 or tonumber(sub(value, 1, -13)), tag end
+  if value.err then return foreign(value) end
+  local count, tag
+  local whole = #value <= 15 and tonumber(value) -- exact, and faster than two pieces
+  if whole then
+    tag = whole % 1e12
+    count = (whole - tag) / 1e12
+  else
+    count, tag = tonumber(sub(value, 1, -13)), tonumber(sub(value, -12))
+  end
+  if count and tag and count >= 0 and tag >= 1e11 and tag % 1 == 0 then return count, tag end
 end
 `
 
 const fixedDecideLua = fixedLua + `
 -- Adding first and looking afterwards saves a command in three, but a refusal must
 -- then be undone. So only a batch does it, and only until its first refusal.
-local eager = KEYS[ARGV[3] + 1] -- a key of a second call
+local eager = #KEYS > ARGV[3] + 0 -- more keys than the first call has rates
 
 local function step(claim)
   claim.step = format('%d000000000000', claim.cost)
@@ -65,8 +71,8 @@ local function read(key, claim, admit)
       local tag = sum % 1e12 -- inexact above 2^53, so the count is rounded
       local count = (sum - tag) / 1e12 + 0.5
       count = count - count % 1
-      local ours = tag > 1e11 - 1e4
-      if ours and count <= claim.limit then return undo, count - claim.cost, left, tag end
+      local ours = tag > 1e11 - 1e4 and count >= claim.cost
+      if ours and count <= claim.limit then return 'charged', count - claim.cost, left, tag end
       undo(key, claim)
     end
     eager = false

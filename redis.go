@@ -48,7 +48,7 @@ func (l *limiter) decideInRedis(ctx context.Context, id string, n int, outcomes 
 		return from, err
 	}
 
-	width := l.program.readingWidth
+	width := l.program.replyWidth
 	for i := range outcomes {
 		var f [5]int64
 		copy(f[:], reply[i*width:][:width])

@@ -32,7 +32,7 @@ const (
 // the time until one more would fit, and extra the time until the claim would.
 type sliding struct{}
 
-var slidingProgram = program{algorithm: sliding{}, code: "s", readingWidth: 5, storesEachUnit: true}.
+var slidingProgram = program{algorithm: sliding{}, code: "s", replyWidth: 5, storesEachUnit: true}.
 	withLua(slidingLua+slidingDecideLua, slidingLua+slidingRefundLua)
 
 // The value in Redis is a sorted set with a member for each unit of cost, scored
@@ -78,12 +78,13 @@ local function read(key, claim)
     if not newest then return end
     now = clock(key, call('PTTL', key), newest + window, window)
   end
-  -- A member need only be unique in its key, so keys share one, formatted once.
-  if now <= newest then now = newest elseif claim.cost == 1 then tag = serial end
+  if now < newest then now = newest end
+  -- Keys with no member at this time yet can all take the same one, formatted once.
+  if now > newest and claim.cost == 1 then tag = serial end
   if used == 0 then return true, 0, 0, tag, now, 0 end
 
   local oldest = newest
-  if used == 4 then
+  if used == 4 then -- the tail is full, so there may be more
     used, oldest = call('ZCARD', key), time_at(key, '0') or newest
   elseif used > 1 then
     oldest = tonumber(sub(tail[1], 1, 16)) or newest

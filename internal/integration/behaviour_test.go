@@ -397,7 +397,11 @@ func TestAKeyThatLostItsTTLLocksNobodyOut(t *testing.T) {
 }
 
 func TestAForeignValueFailsOnlyItsOwnKey(t *testing.T) {
-	foreign := [][]any{{"set", "text"}, {"set", "7"}, {"set", "id-123456789012"}, {"lpush", "x"}, {"zadd", 1, "x"}}
+	foreign := [][]any{
+		{"set", "text"}, {"set", "7"}, {"set", "id-123456789012"},
+		{"set", "1234567890123.5"}, {"set", "-100000000000"},
+		{"lpush", "x"}, {"zadd", 1, "x"},
+	}
 	redisOnes.runEach(t, func(t *testing.T, b *backend, a algorithm) {
 		var log logbook
 		c := a.on(t, ratelimit.NewRedisStore(b.rdb, patient, log.option()), per(1000, 365*day))
