@@ -78,7 +78,8 @@ func (w workload) turn(who contender, s setup, servers nodes, duration time.Dura
 	result.allocs = float64(after.Mallocs-before.Mallocs) / calls
 	result.redisCPU = (servers.sum("used_cpu_sys", "used_cpu_user") - cpu) * 1e6 / calls
 	result.scriptsPerSecond = float64(servers.scriptCalls()-scripts) * result.perSecond / calls
-	if freed := servers.bytesFreedByFlush(); len(s.keys) >= 10_000 { // fewer drown in noise
+	// Fewer keys drown in noise, and those of a short window are gone.
+	if freed := servers.bytesFreedByFlush(); len(s.keys) >= 10_000 && s.rate.Window >= time.Minute {
 		result.bytes = freed / float64(len(s.keys))
 	}
 	return result
