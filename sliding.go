@@ -40,10 +40,13 @@ var slidingProgram = program{algorithm: sliding{}, code: "s", replyWidth: 5, sto
 // reading a member takes half as long as reading a score. The key expires one
 // window after its newest member.
 const slidingLua = luaClock + `
+local function member_of(score, unit) return format('%s:%d', score, unit) end
+local function time_of(member) return tonumber(sub(member, 1, 16)) end
+
 local function time_at(key, rank)
   local members = try('ZRANGE', key, rank, rank)
   if members.err then return foreign(members) end
-  return members[1] and tonumber(sub(members[1], 1, 16))
+  return members[1] and time_of(members[1])
 end
 
 -- Runs command on the members of one admission, in pieces that fit Lua's stack.
@@ -53,7 +56,7 @@ local function for_members(command, key, score, first, count)
     local args = {}
     for unit = from, math.min(from + 499, last) do
       if command == 'ZADD' then args[#args + 1] = score end
-      args[#args + 1] = format('%s:%d', score, unit)
+      args[#args + 1] = member_of(score, unit)
     end
     changed = changed + call(command, key, unpack(args))
   end
@@ -74,7 +77,7 @@ local function read(key, claim)
   if tail.err then return foreign(tail) end
   local newest, now = 0, time or read_time()
   if used > 0 then
-    newest = tonumber(sub(tail[used], 1, 16))
+    newest = time_of(tail[used])
     if not newest then return end
     now = clock(key, call('PTTL', key), newest + window, window)
   end
@@ -87,7 +90,7 @@ local function read(key, claim)
   if used == 4 then -- the tail is full, so there may be more
     used, oldest = call('ZCARD', key), time_at(key, '0') or newest
   elseif used > 1 then
-    oldest = tonumber(sub(tail[1], 1, 16)) or newest
+    oldest = time_of(tail[1]) or newest
   end
   local stale = oldest + window <= now
   if stale then
@@ -104,12 +107,10 @@ end
 
 local scored, tagged, score, member -- the last member formatted, which most calls of a run share
 local function charge(key, claim, _, _, tag, now)
-  if now ~= scored or tag ~= tagged then
-    scored, tagged, score = now, tag, format('%016d', now)
-    member = format('%s:%d', score, tag)
-  end
+  if now ~= scored then scored, score, tagged = now, format('%016d', now), nil end
   -- Adding comes first: after a delete, Redis lets a script write past maxmemory.
   if claim.cost == 1 then
+    if tag ~= tagged then tagged, member = tag, member_of(score, tag) end
     call('ZADD', key, score, member)
   else
     for_members('ZADD', key, score, tag, claim.cost)
