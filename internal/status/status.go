@@ -52,10 +52,11 @@ func (r *Recorder) recordImplied() {
 		return
 	}
 	// Gin's handlers write to gin's own writer, whatever a middleware passes on.
+	status := 0
 	if own, ok := beneath[interface{ Status() int }](r); ok {
-		r.record(cmp.Or(own.Status(), http.StatusOK))
+		status = own.Status()
 	}
-	r.record(http.StatusOK)
+	r.record(cmp.Or(status, http.StatusOK))
 }
 
 // WriteHeader records any status but an interim one.
