@@ -72,7 +72,7 @@ func BenchmarkKeyFunc(b *testing.B) {
 }
 
 func BenchmarkRefusal(b *testing.B) {
-	h := ratelimit.Middleware(inMemory("api", per(1, time.Hour)), ratelimit.ByIP())(http.NotFoundHandler())
+	h := byIP(inMemory("api", per(1, time.Hour)))
 	for name, accept := range map[string]string{
 		"curl":    "*/*",
 		"browser": "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,*/*;q=0.8",
